@@ -1,0 +1,39 @@
+"""Tables and figures."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from keras_conceptor import _checks, _files
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Aligned text that is also a Markdown table."""
+    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(
+        "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |"
+        for row in cells
+    )
+
+
+def panels(count: int, columns: int = 3) -> tuple[Any, list[Any]]:
+    """A figure and its axes, made without pyplot: it needs no screen and leaves no state."""
+    columns = min(count, columns)
+    rows = -(-count // columns)
+    figure = _checks.optional_module("matplotlib.figure", "plot").Figure(
+        figsize=(max(4.4 * columns, 6), 3.4 * rows), layout="constrained"
+    )
+    return figure, [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
+
+
+def shade(position: float) -> Any:
+    """A colour for the task that is `position`, from 0 to 1, of the way through a sequence."""
+    return _checks.optional_module("matplotlib", "plot").colormaps["viridis"](0.9 * position)
+
+
+def save(figure: Any, path: _files.PathLike | None) -> Any:
+    if path is not None:
+        with _files.replacing(path) as scratch:
+            figure.savefig(scratch, dpi=110)
+    return figure

@@ -1,0 +1,155 @@
+"""The recommended method: probes shaped like old inputs, changes weighed by the old loss."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_conceptor import _checks
+from keras_conceptor._keras import Tensor
+from keras_conceptor.algebra.moments import Factored
+from keras_conceptor.maps.convolution import Convolution
+from keras_conceptor.methods import base
+
+if TYPE_CHECKING:
+    from keras_conceptor.layers.site import Site
+
+# The step keeps this many directions of the curvature exactly, and the rest as a diagonal.
+CURVATURE_RANK = 128
+# Probes are prepared ahead and used in turn. There are this many for each input direction.
+PROBES_PER_DIRECTION = 4
+MIN_BANK = 1024
+# A direction is half taken when a change as large as the layer's usual output adds this much loss.
+NOTICEABLE_LOSS = 1e-3
+START_SCALE = 0.3
+GD = RD = 0
+
+
+@keras.saving.register_keras_serializable("keras_conceptor")
+class TwoSidedRegularizer(base.Method):
+    """Penalizes the rise of the old tasks' loss, as estimated from both sides of the layer.
+
+    The penalty is `l2 ‖W - W_old‖² + gamma E[Δᵀ G Δ]` with `Δ = f(W ε) - f(W_old ε)`. The probes
+    `ε` are Gaussian with the mean and covariance of the layer's earlier inputs, and `G` is the
+    curvature of the earlier tasks' loss with respect to the layer's output. It is in the units of
+    the loss, so the defaults carry over between models and data.
+
+    ```python
+    model.add(Dense(400, activation="relu", kernel_regularizer=TwoSidedRegularizer()))
+    model.add(ConceptorMemory())
+    ```
+
+    Args:
+        gamma: How much old tasks count against the new one.
+        l2: Weight decay on the increment. Unlike `gamma`, it depends on the scale of the data.
+        num_probes: Probes per step. A convolution draws 8 times as many, since one of its probes
+            costs as little as one position of one example.
+        increment_regularizer: Another Keras regularizer, applied to the kernel's increment.
+    """
+
+    # Where a sigmoid saturates, the curvature of its output grows without bound.
+    excluded_activations = (keras.activations.sigmoid,)
+
+    def __init__(
+        self,
+        gamma: float = 1.0,
+        l2: float = 0.0,
+        num_probes: int = 32,
+        increment_regularizer: Any = None,
+    ) -> None:
+        super().__init__(l2, increment_regularizer)
+        self.gamma = _checks.number("gamma", gamma)
+        self.num_probes = _checks.count("num_probes", num_probes)
+
+    def used_space(self, site: Site) -> Factored:
+        energy = site.mean_energy("outputs") / max(site.task_weight, 1e-30)
+        return site.moment("curvature").scaled(energy / NOTICEABLE_LOSS)
+
+    def random_increment(self, site: Site, rng: np.random.Generator) -> np.ndarray:
+        # Sized by the weights themselves, which have adapted to the scale of the data.
+        size = np.sqrt(np.mean(np.square(site.frozen_matrix())))
+        noise = START_SCALE * size * rng.standard_normal(site.matrix_shape)
+        return self.used_space(site).keep_free(noise)
+
+    def cache_shapes(self, site: Site) -> base.Shapes:
+        linear, inputs = site.linear, site.layouts["probes"]
+        groups, rank = linear.groups, min(site.layouts["curvature"].factor_width, CURVATURE_RANK)
+        shapes = {
+            "curvature": (*groups, linear.output_dim, rank),
+            "curvature_rest": (*groups, 1, linear.output_dim),
+        }
+        if inputs.rank != 0:
+            per_step = self.num_probes * (8 if isinstance(linear, Convolution) else 1)
+            steps = -(-max(MIN_BANK, PROBES_PER_DIRECTION * inputs.factor_width) // per_step)
+            shapes["probes"] = (steps, *groups, per_step, linear.input_dim)
+            shapes["responses"] = (steps, *groups, per_step, linear.output_dim)
+        if inputs.rank is not None:
+            shapes["variance_rest"] = (*groups, linear.input_dim, 1)
+        return shapes
+
+    def prepare(self, site: Site, rng: np.random.Generator) -> base.Arrays:
+        shapes = self.cache_shapes(site)
+        curvature = site.moment("curvature").truncated(CURVATURE_RANK)
+        cache = {"curvature": curvature.factor, "curvature_rest": curvature.diagonal[..., None, :]}
+        mean, spread = site.probe_distribution()
+        cache["curvature_rest"] = cache["curvature_rest"] + GD * site.mean_energy("curvature")
+        if "variance_rest" in shapes:
+            cache["variance_rest"] = spread.diagonal[..., None]
+        if "probes" in shapes:
+            steps, per_step = shapes["probes"][0], shapes["probes"][-2]
+            noise = _white_noise(rng, steps * per_step, spread.factor.shape[-1])
+            probes = (mean + noise @ spread.factor.mT).astype(np.float32)
+            probes += np.sqrt(RD * spread.full_diagonal().mean()) * rng.standard_normal(probes.shape)
+            frozen = site.frozen_matrix()
+            responses = probes @ frozen[..., : site.linear.input_dim, :]
+            if site.frozen_bias is not None:
+                responses += frozen[..., -1:, :]
+            for name, rows in (("probes", probes), ("responses", responses)):
+                by_step = rows.reshape(*site.linear.groups, steps, per_step, -1)
+                cache[name] = np.moveaxis(by_step, -3, 0)
+        return cache
+
+    def interference(self, site: Site, kernel: Tensor) -> Tensor:
+        if not self.gamma:
+            return 0.0
+        cache, activate = site.cached(), site.block.activate
+        total, old = 0.0, None
+        if "probes" in cache:
+            turn = ops.mod(site.clock[1], cache["probes"].shape[0])
+            probes = ops.take(cache["probes"], turn, axis=0)
+            old = ops.take(cache["responses"], turn, axis=0)
+            change = activate(site.respond(probes, kernel, site.linear.bias)) - activate(old)
+            strong = ops.sum(ops.square(ops.matmul(change, cache["curvature"])))
+            rest = ops.sum(ops.square(change) * cache["curvature_rest"])
+            total = (strong + rest) / probes.shape[-2]
+        if "variance_rest" in cache:
+            total += self._diagonal_term(site, kernel, old)
+        return self.gamma * total
+
+    def _diagonal_term(self, site: Site, kernel: Tensor, responses: Tensor | None) -> Tensor:
+        """For the input variance that a low-rank memory keeps as a diagonal: weight by weight."""
+        cache, activate = site.cached(), site.block.activate
+        factor = ops.swapaxes(cache["curvature"], -1, -2)
+        per_unit = ops.sum(ops.square(factor), axis=-2, keepdims=True) + cache["curvature_rest"]
+        if responses is not None:
+            nudge = 0.01 * ops.max(ops.abs(responses)) + 1e-12
+            slope = (activate(responses + nudge) - activate(responses - nudge)) / (2 * nudge)
+            per_unit *= ops.mean(ops.square(slope), axis=-2, keepdims=True)
+        increment = site.linear.kernel_matrix(kernel - site.frozen_kernel, ops)
+        return ops.sum(ops.square(increment) * cache["variance_rest"] * per_unit)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "gamma": self.gamma, "num_probes": self.num_probes}
+
+
+def _white_noise(rng: np.random.Generator, count: int, dim: int) -> np.ndarray:
+    """Gaussian rows whose sample mean is exactly 0 and whose sample covariance is exactly I.
+
+    A finite bank of probes then leaves no direction underweighted for the optimizer to exploit.
+    """
+    noise = rng.standard_normal((count, dim))
+    noise -= noise.mean(axis=0)
+    return noise @ np.linalg.inv(np.linalg.cholesky(noise.T @ noise / count)).T
