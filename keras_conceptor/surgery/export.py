@@ -1,0 +1,92 @@
+"""Writing a model for inference."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_conceptor import _files, _keras
+from keras_conceptor.layers import TaskHeads
+from keras_conceptor.surgery.strip import strip, tasks_with_heads
+from keras_conceptor.training import structure, tasks
+
+
+def export(
+    model: keras.Model,
+    filepath: _files.PathLike,
+    format: str = "tf_saved_model",
+    *,
+    verbose: bool = False,
+    input_signature: Any = None,
+    **options: Any,
+) -> None:
+    """Writes a model without its training state. An old export is replaced in one step.
+
+    A SavedModel needs only TensorFlow to run, takes any batch size, and has the signatures
+    `serve` (the selected task, also `serving_default`), `task_0`, `task_1`, ... and `all_tasks`
+    (the heads side by side). Any other format of `keras.Model.export` holds the selected task.
+    """
+    progress = tasks.progress_of(model)
+    target = Path(filepath)
+    if target.is_dir() and any(target.iterdir()) and not (target / "saved_model.pb").exists():
+        raise ValueError(
+            f"'{filepath}' holds files that are not a SavedModel, and exporting would replace "
+            "them. Export to a folder of its own."
+        )
+    with _files.replacing(filepath) as scratch:
+        if format != "tf_saved_model":
+            stock = strip(model, progress.selected)
+            stock(keras.tree.map_structure(_example, _keras.input_structure(stock)))
+            stock.export(str(scratch), format, verbose, input_signature, **options)
+            return
+        stock = strip(model)
+        archive = keras.export.ExportArchive()
+        archive.track(stock)
+        signature = input_signature or [
+            keras.tree.map_structure(_spec, _keras.input_structure(stock))
+        ]
+        endpoints = _endpoints(model, stock)
+        default = endpoints.get(f"task_{progress.selected}", endpoints["all_tasks"])
+        for name, function in {"serve": default, **endpoints}.items():
+            archive.add_endpoint(name, function, signature, **options)
+        archive.write_out(str(scratch), verbose=verbose)
+
+
+def _endpoints(model: keras.Model, stock: keras.Model) -> dict[str, Callable[..., Any]]:
+    """One function per signature. They share the stripped model, whose heads are side by side."""
+    all_heads = structure.layers_of(model, TaskHeads)
+    dense = {layer.name: layer for layer in structure.layers_of(stock, keras.layers.Dense)}
+
+    def for_task(task: int) -> Callable[..., Any]:
+        def serve(inputs: Any) -> Any:
+            with contextlib.ExitStack() as stack:
+                for heads in all_heads:
+                    call = _one_head(heads, dense[heads.name], task)
+                    stack.enter_context(_keras.overriding(dense[heads.name], "call", call))
+                return stock(inputs, training=False)
+
+        return serve
+
+    count = tasks.progress_of(model).count
+    served = [task for task in range(count) if all(each.has_head(task) for each in all_heads)]
+    return {
+        **{f"task_{task}": for_task(task) for task in served},
+        "all_tasks": lambda inputs: stock(inputs, training=False),
+    }
+
+
+def _one_head(heads: TaskHeads, dense: keras.layers.Dense, task: int) -> Callable[..., Any]:
+    start = sum(heads.head(each).shape[1] for each in tasks_with_heads(heads) if each < task)
+    columns = slice(start, start + heads.head(task).shape[1])
+    return lambda x, **_: keras.ops.matmul(x, dense.kernel[:, columns]) + dense.bias[columns]
+
+
+def _spec(tensor: keras.KerasTensor) -> keras.InputSpec:
+    return keras.InputSpec(shape=(None, *tensor.shape[1:]), dtype=tensor.dtype, name=tensor.name)
+
+
+def _example(tensor: keras.KerasTensor) -> np.ndarray:
+    return np.zeros([size or 1 for size in tensor.shape], tensor.dtype)
