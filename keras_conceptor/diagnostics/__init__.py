@@ -4,4 +4,12 @@ from keras_conceptor.diagnostics.capacity import CapacityReport, capacity
 from keras_conceptor.diagnostics.drift import DriftMonitor, DriftReport, drift
 from keras_conceptor.diagnostics.summary import Summary, summary
 
-__all__ = ["CapacityReport", "DriftMonitor", "DriftReport", "Summary", "capacity", "drift", "summary"]
+__all__ = [
+    "CapacityReport",
+    "DriftMonitor",
+    "DriftReport",
+    "Summary",
+    "capacity",
+    "drift",
+    "summary",
+]

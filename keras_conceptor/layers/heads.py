@@ -113,12 +113,12 @@ class TaskHeads(TaskLayer):
         if not self.built:
             return
         is_shown = progress.selected != progress.open and self.has_head(progress.selected)
-        matrix = self.head(progress.selected) if is_shown else None
-        self._resize_shown_head(self.bias.shape[0] if matrix is None else matrix.shape[1])
+        blank = np.zeros((self._input_dim + 1, self.bias.shape[0]), self.variable_dtype)
+        matrix = self.head(progress.selected) if is_shown else blank
+        self._resize_shown_head(matrix.shape[1])
         self.is_shown.assign(float(is_shown))
-        if matrix is not None:
-            self.shown_kernel.assign(matrix[:-1])
-            self.shown_bias.assign(matrix[-1])
+        self.shown_kernel.assign(matrix[:-1])
+        self.shown_bias.assign(matrix[-1])
 
     def resize_open_head(self, width: int) -> None:
         if width != self.bias.shape[0]:
@@ -178,5 +178,7 @@ class TaskHeads(TaskLayer):
 
     def _resize_shown_head(self, width: int) -> None:
         if width != self.shown_bias.shape[0]:
-            with _keras.replacing_weights(self, [self.shown_kernel, self.shown_bias, self.is_shown]):
+            with _keras.replacing_weights(
+                self, [self.shown_kernel, self.shown_bias, self.is_shown]
+            ):
                 self._add_shown_head(width)

@@ -18,6 +18,16 @@ from keras_conceptor.methods import Method
 HISTORY_TASKS, HISTORY_POINTS = 16, 128
 
 
+@ops.custom_gradient
+def _squared_norm(x: Tensor) -> Any:
+    """Without XLA, the automatic gradient would pass over the whole kernel three times."""
+
+    def gradient(*args: Tensor, upstream: Tensor = None) -> Tensor:
+        return x * (2 * (args[-1] if upstream is None else upstream))
+
+    return ops.sum(ops.square(x)), gradient
+
+
 class Site:
     """A block, its method, its frozen weights, and the statistics of earlier tasks.
 
@@ -27,6 +37,8 @@ class Site:
     - `curvature`: the mean of `g gᵀ`, for gradients `g` of the output whose covariance is the
       Gauss-Newton matrix of the loss.
     - `probes`: as `inputs`, with each input weighted by how much the loss depends on it.
+
+    So are `task_weight` and `loss_scale`, the loss of a model that has forgotten a task.
     """
 
     def __init__(self, block: Block, method: Method, aperture: float, budget_mb: float) -> None:
@@ -74,6 +86,7 @@ class Site:
         self.cache = {key: add(key, size) for key, size in self.method.cache_shapes(self).items()}
         arrays = {name: np.zeros(each.shape, np.float32) for name, each in self.layouts.items()}
         arrays["task_weight"] = np.zeros((), np.float64)
+        arrays["loss_scale"] = np.zeros((), np.float64)
         arrays["history"] = np.full((HISTORY_TASKS, 1 + HISTORY_POINTS), -1, np.float32)
         self.host = {name: HostWeight(prefix + name, array) for name, array in arrays.items()}
 
@@ -102,7 +115,7 @@ class Site:
         total = ops.cast(method.interference(self, kernel), self.frozen_kernel.dtype)
         self.clock.assign_add(np.array([0, 1]))
         if method.l2:
-            total += method.l2 * ops.sum(ops.square(kernel - self.frozen_kernel))
+            total += method.l2 * _squared_norm(kernel - self.frozen_kernel)
             if self.frozen_bias is not None:
                 total += method.l2 * ops.sum(ops.square(self.linear.bias - self.frozen_bias))
         if method.increment_regularizer is not None:
@@ -131,11 +144,11 @@ class Site:
     def moment(self, name: str) -> Factored:
         return self.layouts[name].decode(self.host[name].value)
 
-    def mean_energy(self, name: str) -> float:
-        """The mean of a moment's diagonal."""
+    def energy(self, name: str) -> np.ndarray:
+        """A moment's diagonal."""
         array = self.host[name].value
         whole = self.layouts[name].rank is None
-        return float(np.mean(np.diagonal(array, 0, -2, -1) if whole else array[..., -1]))
+        return np.diagonal(array, 0, -2, -1) if whole else array[..., -1]
 
     def probe_distribution(self) -> tuple[np.ndarray, Factored]:
         """The mean (as a row) and the covariance of probes, without the bias coordinate."""

@@ -103,5 +103,5 @@ def apply_conceptor(cache: dict[str, Tensor], rows: Tensor) -> Tensor:
     if "conceptor" in cache:
         return ops.matmul(rows, cache["conceptor"])
     factor = cache["factor"]
-    low_rank = ops.matmul(ops.matmul(rows, factor), ops.swapaxes(factor, -1, -2))
+    low_rank = ops.einsum("...nr,...dr->...nd", ops.matmul(rows, factor), factor)
     return low_rank + rows * cache["diagonal"]

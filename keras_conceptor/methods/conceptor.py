@@ -39,7 +39,7 @@ class ConceptorRegularizer(base.Method):
 
     def __init__(
         self,
-        gamma: float = 0.03,
+        gamma: float = 0.1,
         l2: float = 1e-4,
         num_probes: int = 16,
         increment_regularizer: Any = None,
@@ -55,7 +55,10 @@ class ConceptorRegularizer(base.Method):
         return base.conceptor_shapes(site.layouts["outputs"], site.linear.output_dim)
 
     def prepare(self, site: Site, rng: np.random.Generator) -> base.Arrays:
-        return base.conceptor_arrays(site.layouts["outputs"], self.used_space(site))
+        arrays = base.conceptor_arrays(site.layouts["outputs"], self.used_space(site))
+        if "conceptor" in arrays:  # Cached as A², which gives value and gradient in one product.
+            arrays["conceptor"] = arrays["conceptor"] @ arrays["conceptor"]
+        return arrays
 
     def probes(self, site: Site) -> Tensor:
         """The probes of the coming step, without their bias coordinate."""
@@ -69,8 +72,13 @@ class ConceptorRegularizer(base.Method):
         probes, activate = self.probes(site), site.block.activate
         new = activate(site.respond(probes, kernel, site.linear.bias))
         old = activate(site.respond(probes, site.frozen_kernel, site.frozen_bias))
-        used = base.apply_conceptor(site.cached(), new - old)
-        return self.gamma / self.num_probes * ops.sum(ops.square(used))
+        cache, change = site.cached(), new - old
+        pull = base.apply_conceptor(cache, ops.stop_gradient(change))
+        if "conceptor" not in cache:
+            pull = base.apply_conceptor(cache, pull)
+        # Δ A² Δᵀ with one Δ held fixed has the right value and half the gradient.
+        half = ops.sum(change * ops.stop_gradient(pull))
+        return self.gamma / self.num_probes * (2 * half - ops.stop_gradient(half))
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "gamma": self.gamma, "num_probes": self.num_probes}

@@ -19,13 +19,17 @@ if TYPE_CHECKING:
 
 # The step keeps this many directions of the curvature exactly, and the rest as a diagonal.
 CURVATURE_RANK = 128
-# Probes are prepared ahead and used in turn. There are this many for each input direction.
-PROBES_PER_DIRECTION = 4
+# Probes are prepared ahead, in a bank. There are this many for each input direction.
+PROBES_PER_DIRECTION = 2
 MIN_BANK = 1024
 # A direction is half taken when a change as large as the layer's usual output adds this much loss.
 NOTICEABLE_LOSS = 1e-3
-START_SCALE = 0.3
-GD = RD = 0
+# Curvature is local, and can vanish where a layer saturates. So any change as large as a layer's
+# whole output is taken to cost at least this share of what forgetting everything would.
+DAMPING = 0.02
+# The random increment of silent neurons and of the others, relative to the size of the weights.
+WAKE, STIR = 0.3, 0.01
+_GOLDEN_ANGLE = 2.399963
 
 
 @keras.saving.register_keras_serializable("keras_conceptor")
@@ -55,7 +59,7 @@ class TwoSidedRegularizer(base.Method):
 
     def __init__(
         self,
-        gamma: float = 1.0,
+        gamma: float = 0.5,
         l2: float = 0.0,
         num_probes: int = 32,
         increment_regularizer: Any = None,
@@ -65,14 +69,15 @@ class TwoSidedRegularizer(base.Method):
         self.num_probes = _checks.count("num_probes", num_probes)
 
     def used_space(self, site: Site) -> Factored:
-        energy = site.mean_energy("outputs") / max(site.task_weight, 1e-30)
+        energy = site.energy("outputs").mean() / max(site.task_weight, 1e-30)
         return site.moment("curvature").scaled(energy / NOTICEABLE_LOSS)
 
     def random_increment(self, site: Site, rng: np.random.Generator) -> np.ndarray:
-        # Sized by the weights themselves, which have adapted to the scale of the data.
+        """Wakes the silent neurons and barely stirs the rest, relative to the weights' size."""
+        energy = site.energy("outputs")[..., None, :]
+        share = np.where(energy < 1e-3 * energy.mean(), WAKE, STIR)
         size = np.sqrt(np.mean(np.square(site.frozen_matrix())))
-        noise = START_SCALE * size * rng.standard_normal(site.matrix_shape)
-        return self.used_space(site).keep_free(noise)
+        return share * size * rng.standard_normal(site.matrix_shape)
 
     def cache_shapes(self, site: Site) -> base.Shapes:
         linear, inputs = site.linear, site.layouts["probes"]
@@ -83,9 +88,11 @@ class TwoSidedRegularizer(base.Method):
         }
         if inputs.rank != 0:
             per_step = self.num_probes * (8 if isinstance(linear, Convolution) else 1)
-            steps = -(-max(MIN_BANK, PROBES_PER_DIRECTION * inputs.factor_width) // per_step)
-            shapes["probes"] = (steps, *groups, per_step, linear.input_dim)
-            shapes["responses"] = (steps, *groups, per_step, linear.output_dim)
+            rows = max(MIN_BANK, PROBES_PER_DIRECTION * inputs.factor_width)
+            steps = max(-(-rows // per_step), 2)
+            for name, width in (("probe", linear.input_dim), ("response", linear.output_dim)):
+                shapes[f"{name}_bank"] = (steps, *groups, per_step, width)
+                shapes[f"{name}_mean"] = (*groups, 1, width)
         if inputs.rank is not None:
             shapes["variance_rest"] = (*groups, linear.input_dim, 1)
         return shapes
@@ -93,21 +100,21 @@ class TwoSidedRegularizer(base.Method):
     def prepare(self, site: Site, rng: np.random.Generator) -> base.Arrays:
         shapes = self.cache_shapes(site)
         curvature = site.moment("curvature").truncated(CURVATURE_RANK)
-        cache = {"curvature": curvature.factor, "curvature_rest": curvature.diagonal[..., None, :]}
+        energy = site.energy("outputs").sum() / site.task_weight
+        damping = DAMPING * float(site.host["loss_scale"].value) / energy if energy else 0.0
+        rest = curvature.diagonal[..., None, :] + damping
+        cache = {"curvature": curvature.factor, "curvature_rest": rest}
         mean, spread = site.probe_distribution()
-        cache["curvature_rest"] = cache["curvature_rest"] + GD * site.mean_energy("curvature")
         if "variance_rest" in shapes:
             cache["variance_rest"] = spread.diagonal[..., None]
-        if "probes" in shapes:
-            steps, per_step = shapes["probes"][0], shapes["probes"][-2]
+        if "probe_bank" in shapes:
+            steps, per_step = shapes["probe_bank"][0], shapes["probe_bank"][-2]
             noise = _white_noise(rng, steps * per_step, spread.factor.shape[-1])
-            probes = (mean + noise @ spread.factor.mT).astype(np.float32)
-            probes += np.sqrt(RD * spread.full_diagonal().mean()) * rng.standard_normal(probes.shape)
-            frozen = site.frozen_matrix()
-            responses = probes @ frozen[..., : site.linear.input_dim, :]
-            if site.frozen_bias is not None:
-                responses += frozen[..., -1:, :]
-            for name, rows in (("probes", probes), ("responses", responses)):
+            probes = noise @ spread.factor.mT.astype(np.float32)
+            kernel, bias = np.split(site.frozen_matrix(), [site.linear.input_dim], axis=-2)
+            cache["probe_mean"] = mean
+            cache["response_mean"] = mean @ kernel + (bias if bias.size else 0)
+            for name, rows in (("probe_bank", probes), ("response_bank", probes @ kernel)):
                 by_step = rows.reshape(*site.linear.groups, steps, per_step, -1)
                 cache[name] = np.moveaxis(by_step, -3, 0)
         return cache
@@ -117,10 +124,8 @@ class TwoSidedRegularizer(base.Method):
             return 0.0
         cache, activate = site.cached(), site.block.activate
         total, old = 0.0, None
-        if "probes" in cache:
-            turn = ops.mod(site.clock[1], cache["probes"].shape[0])
-            probes = ops.take(cache["probes"], turn, axis=0)
-            old = ops.take(cache["responses"], turn, axis=0)
+        if "probe_bank" in cache:
+            probes, old = _draw(cache, site.clock[1])
             change = activate(site.respond(probes, kernel, site.linear.bias)) - activate(old)
             strong = ops.sum(ops.square(ops.matmul(change, cache["curvature"])))
             rest = ops.sum(ops.square(change) * cache["curvature_rest"])
@@ -132,8 +137,8 @@ class TwoSidedRegularizer(base.Method):
     def _diagonal_term(self, site: Site, kernel: Tensor, responses: Tensor | None) -> Tensor:
         """For the input variance that a low-rank memory keeps as a diagonal: weight by weight."""
         cache, activate = site.cached(), site.block.activate
-        factor = ops.swapaxes(cache["curvature"], -1, -2)
-        per_unit = ops.sum(ops.square(factor), axis=-2, keepdims=True) + cache["curvature_rest"]
+        strong = ops.sum(ops.square(cache["curvature"]), axis=-1)
+        per_unit = ops.expand_dims(strong, -2) + cache["curvature_rest"]
         if responses is not None:
             nudge = 0.01 * ops.max(ops.abs(responses)) + 1e-12
             slope = (activate(responses + nudge) - activate(responses - nudge)) / (2 * nudge)
@@ -145,11 +150,28 @@ class TwoSidedRegularizer(base.Method):
         return {**super().get_config(), "gamma": self.gamma, "num_probes": self.num_probes}
 
 
+def _draw(cache: dict[str, Tensor], step: Tensor) -> tuple[Tensor, Tensor]:
+    """New probes and the frozen layer's response to them, for no random numbers and no product.
+
+    Two independent Gaussians mixed by a cosine and a sine are a third, and the response before
+    the activation mixes in the same way. So a small bank yields probes that never repeat.
+    """
+    size = cache["probe_bank"].shape[0]
+    first = ops.mod(step, size)
+    second = ops.mod(first + 1 + ops.mod(step // size, size - 1), size)
+    angle = ops.cast(ops.mod(step, 1009), cache["probe_mean"].dtype) * _GOLDEN_ANGLE
+
+    def mixed(name: str) -> Tensor:
+        one, other = (ops.take(cache[f"{name}_bank"], turn, axis=0) for turn in (first, second))
+        return cache[f"{name}_mean"] + ops.cos(angle) * one + ops.sin(angle) * other
+
+    return mixed("probe"), mixed("response")
+
+
 def _white_noise(rng: np.random.Generator, count: int, dim: int) -> np.ndarray:
-    """Gaussian rows whose sample mean is exactly 0 and whose sample covariance is exactly I.
+    """Gaussian rows whose mean of `x xᵀ` is exactly I.
 
     A finite bank of probes then leaves no direction underweighted for the optimizer to exploit.
     """
-    noise = rng.standard_normal((count, dim))
-    noise -= noise.mean(axis=0)
+    noise = rng.standard_normal((count, dim), np.float32)
     return noise @ np.linalg.inv(np.linalg.cholesky(noise.T @ noise / count)).T

@@ -49,7 +49,9 @@ class Dataset:
 
     def _from_one_hot(self, y: np.ndarray) -> np.ndarray:
         if not (np.isin(y, (0, 1)).all() and (y.sum(axis=1) == 1).all()):
-            raise ValueError(f"The labels of '{self.name}' have several columns but are not one-hot.")
+            raise ValueError(
+                f"The labels of '{self.name}' have several columns but are not one-hot."
+            )
         return y.argmax(axis=1)
 
     @property
@@ -59,6 +61,11 @@ class Dataset:
     def flat(self) -> Dataset:
         """Each example as one row."""
         train, test = (x.reshape(len(x), -1) for x in (self.x_train, self.x_test))
+        return dataclasses.replace(self, x_train=train, x_test=test)
+
+    def with_channels(self) -> Dataset:
+        """Images with a last axis for their channels, which grey ones are loaded without."""
+        train, test = (x.reshape(*x.shape[:3], -1) for x in (self.x_train, self.x_test))
         return dataclasses.replace(self, x_train=train, x_test=test)
 
     def standardized(self) -> Dataset:

@@ -7,7 +7,7 @@ import os
 import shutil
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -60,13 +60,16 @@ class Experiment:
 
     def compare(self, trials: Mapping[str, Trial], **settings: Any) -> None:
         """Runs the methods that `--methods` picks. Saved runs with the same `settings` are kept."""
-        if unknown := sorted(set(FLAGS.methods or ()) - set(trials)):
-            sys.exit(f"Unknown --methods {unknown}. Choose from {list(trials)}.")
-        for method in FLAGS.methods or trials:
+        for method in self.chosen(list(trials)):
             self.repeat(method, trials[method], **settings)
 
+    def chosen(self, methods: list[str]) -> list[str]:
+        if unknown := sorted(set(FLAGS.methods or ()) - set(methods)):
+            sys.exit(f"Unknown --methods {unknown}. Choose from {methods}.")
+        return list(FLAGS.methods or methods)
+
     def repeat(self, method: str, trial: Trial, **settings: Any) -> None:
-        runs = [self._run(method, trial, seed, settings) for seed in range(FLAGS.seeds)]
+        runs = [self.once(method, trial, seed, settings) for seed in range(FLAGS.seeds)]
         accuracies = [run["accuracy"] for run in runs]
         self.report[method] = {
             "accuracy": float(np.mean(accuracies)),
@@ -100,7 +103,16 @@ class Experiment:
             plot(by_task, self.output / f"{self.name}.png", f"{self.name}, on {self.data.name}")
             print(f"Plot: {self.output / self.name}.png")
 
-    def _run(self, method: str, trial: Trial, seed: int, settings: Any) -> dict[str, Any]:
+    @contextlib.contextmanager
+    def figure(self, name: str) -> Iterator[Any]:
+        """Yields matplotlib axes to draw on, and saves the figure in `--output`."""
+        figure, (axes,) = _display.panels(1)
+        yield axes
+        _display.save(figure, self.output / name)
+        print(f"Plot: {self.output / name}")
+
+    def once(self, method: str, trial: Trial, seed: int, settings: Any) -> dict[str, Any]:
+        """One run, or its saved result."""
         folder = self.output / "runs" / self.name / f"{method}-{self._key(settings)}-seed{seed}"
         done = folder / "done.json"
         if FLAGS.fresh:

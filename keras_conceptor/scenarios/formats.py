@@ -1,4 +1,4 @@
-"""Readers of labelled images. Each returns `x_train, y_train, x_test, y_test` as they are stored."""
+"""Readers of labelled images. Each returns `x_train, y_train, x_test, y_test` as stored."""
 
 import gzip
 import math
@@ -16,7 +16,18 @@ Arrays = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _IDX_NAME = re.compile(r"(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?$", re.IGNORECASE)
-_IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
+_IMAGE_SUFFIXES = {
+    ".png",
+    ".jpg",
+    ".jpeg",
+    ".bmp",
+    ".gif",
+    ".tif",
+    ".tiff",
+    ".webp",
+    ".pgm",
+    ".ppm",
+}
 _DAMAGE = (EOFError, OSError, zlib.error, zipfile.BadZipFile, ValueError)
 
 
@@ -70,7 +81,7 @@ def read_idx(path: Path) -> np.ndarray:
 
 
 def _read_class_folders(folder: Path) -> Arrays:
-    """`train/CLASS/*` and `test/CLASS/*`; or `CLASS/*`, of which each fifth image is for testing."""
+    """`train/CLASS/*` and `test/CLASS/*`; or `CLASS/*`, with each fifth image for testing."""
     splits = {path.name.lower(): path for path in _subfolders(folder)}
     test = next((splits[name] for name in ("test", "val", "validation") if name in splits), None)
     train = _images_by_class(splits.get("train", folder))
@@ -82,7 +93,9 @@ def _read_class_folders(folder: Path) -> Arrays:
         held_out = {name: paths[4::5] for name, paths in train.items()}
         train = {k: [p for i, p in enumerate(paths) if i % 5 != 4] for k, paths in train.items()}
     if unknown := sorted(set(held_out) - set(train)):
-        raise ValueError(f"'{test}' has the classes {unknown}, of which there is no training image.")
+        raise ValueError(
+            f"'{test}' has the classes {unknown}, of which there is no training image."
+        )
 
     names = sorted(train, key=lambda name: (int(name) if name.isdecimal() else math.inf, name))
     paths = [[path for name in names for path in part.get(name, ())] for part in (train, held_out)]

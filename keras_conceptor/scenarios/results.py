@@ -98,7 +98,9 @@ class Results:
         return _display.table(("After", *self.task_names, "Mean so far"), rows)
 
 
-def plot(results: Mapping[str, Results], path: _files.PathLike | None = None, title: str = "") -> Any:
+def plot(
+    results: Mapping[str, Results], path: _files.PathLike | None = None, title: str = ""
+) -> Any:
     """A matplotlib figure that compares methods, given by name; saved if given a path."""
     figure, (mean, first) = _display.panels(2)
     for name, each in results.items():

@@ -41,9 +41,13 @@ def run(
         **fit_options: For `fit`, such as `epochs` and `batch_size`.
     """
     if progress_of(model).finished:
-        raise ValueError("`run` takes a model that has finished no task. To resume, use `checkpoint`.")
+        raise ValueError(
+            "`run` takes a model that has finished no task. To resume, use `checkpoint`."
+        )
     results = Results([task.name for task in tasks])
-    weights, record = (Path(checkpoint or "") / name for name in ("model.weights.h5", "results.json"))
+    weights, record = (
+        Path(checkpoint or "") / name for name in ("model.weights.h5", "results.json")
+    )
     if checkpoint is not None and weights.exists():
         saved = Results.load(record)
         if saved.task_names != results.task_names:
@@ -91,7 +95,7 @@ def largest_head_accuracy(model: keras.Model, x: np.ndarray, y: np.ndarray) -> f
 
 
 def _test(model: keras.Model, tasks: Sequence[Task], learned: int) -> list[float | None]:
-    """With a shared head, also the next task and, at the start, all: forward transfer needs them."""
+    """A shared head is also tested on tasks to come, as forward transfer needs."""
     has_heads = bool(structure.layers_of(model, TaskHeads))
     count = learned if has_heads else learned + 1 if learned else len(tasks)
     last = next(layer for layer in reversed(model.layers) if not hasattr(layer, "protected_layer"))

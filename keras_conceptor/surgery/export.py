@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_conceptor import _files, _keras
 from keras_conceptor.layers import TaskHeads
@@ -39,7 +38,6 @@ def export(
     with _files.replacing(filepath) as scratch:
         if format != "tf_saved_model":
             stock = strip(model, progress.selected)
-            stock(keras.tree.map_structure(_example, _keras.input_structure(stock)))
             stock.export(str(scratch), format, verbose, input_signature, **options)
             return
         stock = strip(model)
@@ -48,6 +46,8 @@ def export(
         signature = input_signature or [
             keras.tree.map_structure(_spec, _keras.input_structure(stock))
         ]
+        if keras.backend.backend() == "jax":  # Each signature would carry its gradient's graph.
+            options = {"jax2tf_kwargs": {"with_gradient": False}, **options}
         endpoints = _endpoints(model, stock)
         default = endpoints.get(f"task_{progress.selected}", endpoints["all_tasks"])
         for name, function in {"serve": default, **endpoints}.items():
@@ -86,7 +86,3 @@ def _one_head(heads: TaskHeads, dense: keras.layers.Dense, task: int) -> Callabl
 
 def _spec(tensor: keras.KerasTensor) -> keras.InputSpec:
     return keras.InputSpec(shape=(None, *tensor.shape[1:]), dtype=tensor.dtype, name=tensor.name)
-
-
-def _example(tensor: keras.KerasTensor) -> np.ndarray:
-    return np.zeros([size or 1 for size in tensor.shape], tensor.dtype)

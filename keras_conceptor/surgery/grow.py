@@ -17,10 +17,22 @@ from keras_conceptor.training import optimizers, structure, tasks
 
 _GROWABLE = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D)
 # Layers that treat each channel alone and keep the channels in order.
-_CHANNEL_WISE = (
-    "Activation ReLU LeakyReLU ELU Identity Flatten BatchNormalization ConceptorMemory "
-    "Dropout GaussianNoise Pooling ZeroPadding Cropping UpSampling"
-).split()
+_CHANNEL_WISE = [
+    "Activation",
+    "ReLU",
+    "LeakyReLU",
+    "ELU",
+    "Identity",
+    "Flatten",
+    "BatchNormalization",
+    "ConceptorMemory",
+    "Dropout",
+    "GaussianNoise",
+    "Pooling",
+    "ZeroPadding",
+    "Cropping",
+    "UpSampling",
+]
 
 
 def grow(model: keras.Model, layer_name: str, units: int) -> keras.Model:
@@ -51,7 +63,11 @@ def grow(model: keras.Model, layer_name: str, units: int) -> keras.Model:
             is_new_class = is_output and old.protected_layer() is target
             new.set_state(_memory_state(old, new, widen, is_new_class))
         elif isinstance(old, TaskLayer):
-            new.set_state(_head_state(old, widen) if new.kernel.shape[0] != old.kernel.shape[0] else old.get_state())
+            new.set_state(
+                _head_state(old, widen)
+                if new.kernel.shape[0] != old.kernel.shape[0]
+                else old.get_state()
+            )
         elif [w.shape for w in old.weights] == [w.shape for w in new.weights]:
             rewrite.copy_weights(old, new)
         else:
@@ -109,7 +125,9 @@ def _memory_state(
                 state[name] = widen.weight(state[name], weight.shape, is_output)
         for key, layout in after.layouts.items():
             if layout != before.layouts[key]:
-                state[f"{index}_{key}"] = layout.encode(_wider_moment(before, key, widen, is_output))
+                state[f"{index}_{key}"] = layout.encode(
+                    _wider_moment(before, key, widen, is_output)
+                )
     return state
 
 
@@ -120,7 +138,7 @@ def _wider_moment(site: Site, key: str, widen: _Widening, is_output: bool) -> Fa
         # include them keep the next layer from letting them disturb old tasks.
         fill = moment.full_diagonal()[:-1].mean() if key == "probes" else 0.0
         return Factored(widen.rows(moment.factor), widen.rows(moment.diagonal, fill=fill))
-    fill = site.mean_energy(key) if is_output else 0.0
+    fill = site.energy(key).mean() if is_output else 0.0
     return Factored(widen(moment.factor, 0), widen(moment.diagonal, 0, fill))
 
 
@@ -168,7 +186,7 @@ def _check_path(model: keras.Model, target: keras.Layer) -> bool:
     def reaches_output(layer: keras.Layer, reader: keras.Layer | None) -> bool:
         if reader is None:
             parent = next(graph for graph in graphs if layer in _keras.sublayers(graph))
-            return parent is model or any([reaches_output(parent, r) for r in readers[id(parent)]])
+            return parent is model or visit(parent)
         if isinstance(reader, TaskHeads) or (_is_plain_matrix(reader) and reader in protected):
             return False
         kind = type(reader).__name__
@@ -180,6 +198,9 @@ def _check_path(model: keras.Model, target: keras.Layer) -> bool:
                 "which cannot take more channels and stay the same. Grow a layer that is read "
                 "only by protected Dense layers, convolutions or TaskHeads."
             )
-        return any([reaches_output(reader, after) for after in readers[id(reader)]])
+        return visit(reader)
 
-    return any([reaches_output(target, reader) for reader in readers[id(target)]])
+    def visit(layer: keras.Layer) -> bool:
+        return True in [reaches_output(layer, reader) for reader in readers[id(layer)]]
+
+    return visit(target)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import keras
 import numpy as np
 
+from keras_conceptor import _keras
 from keras_conceptor.layers import ConceptorMemory, RidgeHead, TaskHeads
 from keras_conceptor.layers.state import TaskLayer
 from keras_conceptor.methods import Method
@@ -49,7 +50,13 @@ def strip(model: keras.Model, task: int | str | None = None) -> keras.Model:
     result = rewrite.rewrite(model, replace, continual=False)
     for step in fill:
         step()
+    # Keras's converters refuse a model that has never been called.
+    result(keras.tree.map_structure(_like, _keras.input_structure(result)))
     return result
+
+
+def _like(tensor: keras.KerasTensor) -> keras.KerasTensor:
+    return keras.KerasTensor(tensor.shape, tensor.dtype)
 
 
 def tasks_with_heads(heads: TaskHeads) -> list[int]:
@@ -59,7 +66,9 @@ def tasks_with_heads(heads: TaskHeads) -> list[int]:
 def _head_matrix(layer: TaskHeads | RidgeHead, task: int | None) -> np.ndarray:
     if isinstance(layer, RidgeHead):
         return np.vstack([np.array(layer.kernel), np.array(layer.bias)])
-    return np.hstack([layer.head(each) for each in (tasks_with_heads(layer) if task is None else [task])])
+    return np.hstack(
+        [layer.head(each) for each in (tasks_with_heads(layer) if task is None else [task])]
+    )
 
 
 def _own(layer: keras.Layer) -> dict[str, object]:
@@ -70,4 +79,6 @@ def _own(layer: keras.Layer) -> dict[str, object]:
         for argument in KERNEL_ARGUMENTS
         if argument in config
     }
-    return {key: each.increment_regularizer for key, each in given.items() if isinstance(each, Method)}
+    return {
+        key: each.increment_regularizer for key, each in given.items() if isinstance(each, Method)
+    }

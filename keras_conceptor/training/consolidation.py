@@ -107,6 +107,7 @@ def all_or_nothing(model: keras.Model, with_weights: bool = False) -> Iterator[N
     own = {id(variable) for layer, _ in states for variable in layer.variables}
     others = [v for v in model.variables if id(v) not in own] if with_weights else []
     values = [np.array(variable) for variable in others]
+    moments = [np.array(variable) for variable in _optimizer_state(model)] if with_weights else []
     try:
         yield
     except BaseException:
@@ -117,7 +118,13 @@ def all_or_nothing(model: keras.Model, with_weights: bool = False) -> Iterator[N
                 layer.set_state(state)
             for item, trainable in zip(items, flags, strict=True):
                 item.trainable = trainable
+        for variable, value in zip(_optimizer_state(model), moments, strict=False):
+            variable.assign(value)
         raise
+
+
+def _optimizer_state(model: keras.Model) -> list[keras.Variable]:
+    return list(getattr(getattr(model, "optimizer", None), "variables", ()))
 
 
 def _require_sound(model: keras.Model) -> None:

@@ -42,7 +42,7 @@ class OutputLoss:
     function: Callable[..., Any] | None = None
 
     def random_direction(self, output: Tensor, seed: Tensor) -> Tensor:
-        """A scalar whose gradient is the random vector, up to the factor `scale`."""
+        """A scalar whose gradient is the random vector, up to the factor from `scales`."""
         mask, values = _keras.mask_of(output), ops.cast(output, "float32")
         if not self.from_logits and self.family in ("softmax", "sigmoid"):
             logits = ops.log(ops.maximum(values, 1e-30))
@@ -71,12 +71,19 @@ class OutputLoss:
         terms = ops.sum(present, axis=tuple(range(1, len(values.shape))), keepdims=True)
         return ops.sum(values * ops.stop_gradient(vector * present / ops.sqrt(terms + 1e-12)))
 
-    def scale(self, sample: np.ndarray | None) -> float:
-        """The factor on `random_direction`. The family "other" needs a sample of the outputs."""
+    def scales(self, sample: np.ndarray | None) -> tuple[float, float]:
+        """The factor on `random_direction`, and roughly the loss of a model that knows nothing.
+
+        The family "other" needs a sample of the outputs.
+        """
         if self.family == "none":
-            return 0.0
-        measured = 1.0 if sample is None else _measure_curvature(self.function, sample)
-        return float(np.sqrt(self.weight * measured))
+            return 0.0, 0.0
+        if sample is None:
+            return self.weight**0.5, self.weight
+        y = sample.astype(np.float32)
+        spread = float(np.sqrt(y.var(axis=0).mean()) or np.sqrt(np.mean(y**2)) or 1.0)
+        measured = self.weight * _measure_curvature(self.function, y, spread)
+        return measured**0.5, measured * spread**2 / 2
 
 
 def output_losses(model: keras.Model) -> list[OutputLoss]:
@@ -126,15 +133,13 @@ def _loss_of_uncompiled(output: keras.KerasTensor) -> OutputLoss:
     return OutputLoss("sigmoid" if activation is keras.activations.sigmoid else "other")
 
 
-def _measure_curvature(function: Callable[..., Any] | None, outputs: np.ndarray) -> float:
+def _measure_curvature(function: Callable[..., Any] | None, y: np.ndarray, spread: float) -> float:
     """The second difference of a loss around the model's own answers.
 
     The form of the labels is unknown, so each usual one is tried, and the one that best puts the
     answers at the bottom of the loss is taken. For squared error the result is exact. If nothing
     fits, the loss is taken to be the squared error relative to the outputs' variance.
     """
-    y = outputs.astype(np.float32)
-    spread = float(np.sqrt(y.var(axis=0).mean()) or np.sqrt(np.mean(y**2)) or 1.0)
     distance = PROBE_DISTANCE * spread
     step = distance * np.random.default_rng(0).choice(np.array([-1, 1], np.float32), y.shape)
     best_tilt, curvature = np.inf, 1 / spread**2

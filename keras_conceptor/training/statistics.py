@@ -21,7 +21,6 @@ from keras_conceptor.training.batches import Batch, Source
 # Batches are as large as leaves this many numbers in flight, up to the limit.
 _FLOATS_PER_BATCH, _MAX_BATCH = 2**24, 1024
 _CALIBRATION_EXAMPLES = 1024
-SENSITIVITY_POWER = 1.0
 
 
 class SiteSums:
@@ -30,7 +29,7 @@ class SiteSums:
     def __init__(self, site: Site) -> None:
         self.site = site
         self.sums = {name: np.zeros(layout.shape) for name, layout in site.layouts.items()}
-        self.sums["rows"] = np.zeros(())
+        self.sums |= {"rows": np.zeros(()), "loss_scale": np.zeros(())}
 
     def add(self, tensors: list[np.ndarray], weights: np.ndarray, rng: np.random.Generator) -> None:
         linear, layouts, sums = self.site.linear, self.site.layouts, self.sums
@@ -46,9 +45,7 @@ class SiteSums:
 
         flat = (*linear.groups, -1, linear.output_dim)
         sums["inputs"] += linear.input_moment(layouts["inputs"], rows.inputs, present)
-        sums["probes"] += linear.input_moment(
-            layouts["probes"], rows.inputs, sensitivity**SENSITIVITY_POWER
-        )
+        sums["probes"] += linear.input_moment(layouts["probes"], rows.inputs, sensitivity)
         sums["outputs"] += layouts["outputs"].of_rows(outputs.reshape(flat))
         sums["curvature"] += layouts["curvature"].of_rows(gradients.reshape(flat))
         sums["rows"] += present.sum() / math.prod(linear.groups)
@@ -56,8 +53,10 @@ class SiteSums:
     def means(self, total_weight: float) -> State:
         """Spaces are means over positions. Curvature adds up over them, as the loss does."""
         rows = max(float(self.sums["rows"]), 1.0)
-        divisors = {"inputs": rows, "outputs": rows, "probes": total_weight}
-        return {key: self.sums[key] / divisors.get(key, total_weight) for key in self.site.layouts}
+        return {
+            key: self.sums[key] / (rows if key in ("inputs", "outputs") else total_weight)
+            for key in (*self.site.layouts, "loss_scale")
+        }
 
 
 def gather(
@@ -84,12 +83,14 @@ def gather(
         for batch, tensors, features in observer.watch(source, rng):
             for sums, each in zip(site_sums, tensors, strict=True):
                 sums.add(each, batch.weights, rng)
+                sums.sums["loss_scale"] += observer.loss_scale * batch.weights.sum()
             for ridge, totals, rows in zip(ridges, ridge_sums, features, strict=True):
                 for key, value in ridge.sums(rows, batch.y, batch.weights).items():
                     totals[key] += value
             total_weight += float(batch.weights.sum(dtype=np.float64))
             seen += len(batch)
-            bar.update(seen, finalize=False)
+            if seen != source.size:
+                bar.update(seen, finalize=False)
         if seen:
             bar.update(seen, finalize=True)
 
@@ -125,6 +126,7 @@ class _Observer:
     def __init__(self, model: keras.Model, key: Any) -> None:
         self.model, self.key, self._kept_alive = model, key, model.variables
         self.losses: list[curvature.OutputLoss] = []
+        self.loss_scale = 0.0
         self.sites, self.ridges = structure.sites_of(model), structure.layers_of(model, RidgeHead)
         self.function = backend.differentiate_taps(model, self._run)
 
@@ -143,7 +145,9 @@ class _Observer:
                     parts = [each[index] for each in answers]
                     same = [part for part in parts if part.shape[1:] == parts[0].shape[1:]]
                     samples[index] = np.concatenate(same)
-        scales = np.array([loss.scale(s) for loss, s in zip(self.losses, samples, strict=True)])
+        pairs = [loss.scales(sample) for loss, sample in zip(self.losses, samples, strict=True)]
+        scales, loss_scales = np.array(pairs).T
+        self.loss_scale = float(loss_scales.sum())
         for batch in batches:
             seen = self._see(batch, source, scales, int(rng.integers(2**30)))
             outputs, gradients, (inputs, features, _) = seen
@@ -187,11 +191,16 @@ class _Observer:
 
 
 def _recorder(
-    record: dict[int, Tensor], key: int, layer: keras.Layer, tap: Callable[..., Tensor] | None = None
+    record: dict[int, Tensor],
+    key: int,
+    layer: keras.Layer,
+    tap: Callable[..., Tensor] | None = None,
 ) -> Callable[[Tensor], Tensor]:
     def note(tensor: Tensor) -> Tensor:
         if key in record:
-            raise ValueError(f"Layer '{layer.name}' is called more than once. Use one layer a call.")
+            raise ValueError(
+                f"Layer '{layer.name}' is called more than once. Use one layer a call."
+            )
         record[key] = tensor if tap is None else tap(key, tensor)
         return record[key]
 
@@ -207,7 +216,9 @@ def _batch_size(model: keras.Model) -> int:
     tensors = (t for graph in graphs for node in _keras.nodes(graph) for t in node.outputs)
     floats = sum(math.prod(size or 128 for size in tensor.shape[1:]) for tensor in tensors)
     fixed = model.inputs[0].shape[0]
-    return fixed or int(np.clip(2 ** int(np.log2(max(_FLOATS_PER_BATCH / floats, 1))), 8, _MAX_BATCH))
+    return fixed or int(
+        np.clip(2 ** int(np.log2(max(_FLOATS_PER_BATCH / floats, 1))), 8, _MAX_BATCH)
+    )
 
 
 @contextlib.contextmanager

@@ -71,7 +71,13 @@ def readers(model: keras.Model) -> dict[int, list[keras.Layer | None]]:
 
 def check(model: keras.Model) -> None:
     """Raises for anything that would let the model forget silently."""
-    memories = layers_of(model, ConceptorMemory)
+    memories = [memory for memory in layers_of(model, ConceptorMemory) if memory.sites]
+    for layer in (memory.protected_layer() for memory in memories):
+        try:
+            maps.maps_of(layer)
+        except maps.UnsupportedLayer as reason:
+            raise ValueError(f"Layer '{layer.name}' cannot be protected: {reason}.") from None
+
     for layer in _keras.all_layers(model):
         if isinstance(layer.activity_regularizer, Method):
             raise ValueError(layer.activity_regularizer.unbound_message(f"'{layer.name}/output'"))
@@ -84,13 +90,8 @@ def check(model: keras.Model) -> None:
 
     counts = call_counts(model)
     read_by = {key: each for m in layers_of(model, keras.Model) for key, each in readers(m).items()}
-    for memory in (memory for memory in memories if memory.sites):
-        layer = memory.protected_layer()
-        try:
-            maps.maps_of(layer)
-        except maps.UnsupportedLayer as reason:
-            raise ValueError(f"Layer '{layer.name}' cannot be protected: {reason}.") from None
-        chain = [layer, *memory.sites[-1].block.tail]
+    for memory in memories:
+        chain = [memory.protected_layer(), *memory.sites[-1].block.tail]
         for member in chain:
             if counts[id(member)] > 1:
                 raise ValueError(
@@ -146,7 +147,9 @@ def warn_of_free_weights(model: keras.Model) -> None:
     """For a model that has finished a task and is about to train."""
     if any(len(heads.widths()) == 2 for heads in layers_of(model, TaskHeads)):
         return  # New layers on a consolidated trunk: nothing depends on them yet.
-    free = [item.name for item in (*unguarded_layers(model), *loose_weights(model)) if item.trainable]
+    free = [
+        item.name for item in (*unguarded_layers(model), *loose_weights(model)) if item.trainable
+    ]
     if free:
         warnings.warn(
             f"{free} will train with nothing to protect them, so earlier tasks can be forgotten. "

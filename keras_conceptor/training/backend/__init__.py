@@ -10,7 +10,7 @@ elif keras.backend.backend() == "jax":
     from keras_conceptor.training.backend import on_jax as _chosen
 else:
     raise ImportError(
-        f"keras-conceptor runs on TensorFlow and JAX, and Keras is using {keras.backend.backend()}. "
+        f"keras-conceptor runs on TensorFlow and JAX, not on {keras.backend.backend()}. "
         "Set KERAS_BACKEND=tensorflow or KERAS_BACKEND=jax."
     )
 

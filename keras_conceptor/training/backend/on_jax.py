@@ -65,7 +65,9 @@ def differentiate_taps(model: keras.Model, run: Callable[..., Any]) -> Callable[
         """Each process reads its own data, so it works on its own copy of the weights."""
         return array.addressable_data(0) if array.is_fully_replicated else array
 
-    return lambda *args: jax.device_get(tapped_gradients([local(v.value) for v in variables], *args))
+    return lambda *args: jax.device_get(
+        tapped_gradients([local(v.value) for v in variables], *args)
+    )
 
 
 def num_replicas() -> int:

@@ -85,4 +85,6 @@ def sum_over_processes(array: np.ndarray) -> np.ndarray:
 def variable_scope(model: keras.Model) -> contextlib.AbstractContextManager[Any]:
     """The scope in which to make more variables for a model."""
     strategy = model.distribute_strategy
-    return contextlib.nullcontext() if strategy is tf.distribute.get_strategy() else strategy.scope()
+    return (
+        contextlib.nullcontext() if strategy is tf.distribute.get_strategy() else strategy.scope()
+    )
