@@ -1,0 +1,78 @@
+"""The benchmarks: tasks, net and training budget, the same for every method."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+from keras import layers
+
+from keras_conceptor import scenarios
+from keras_conceptor.scenarios import Dataset, Task, experiment
+
+
+def mlp(width: int) -> Callable[[], list[keras.Layer]]:
+    return lambda: [layers.Flatten(), layers.Dense(width, "relu"), layers.Dense(width, "relu")]
+
+
+def convnet() -> list[keras.Layer]:
+    stack = []
+    for filters in (32, 64, 96):
+        stack += [
+            layers.Conv2D(filters, 3, padding="same"),
+            layers.BatchNormalization(momentum=0.9),
+        ]
+        stack += [layers.ReLU(), layers.MaxPooling2D()]
+    return [
+        *stack,
+        layers.Flatten(),
+        layers.Dropout(0.2),
+        layers.Dense(256, "relu"),
+        layers.Dropout(0.3),
+    ]
+
+
+@dataclass(frozen=True)
+class Suite:
+    """`heads` is "separate", "shared", or "largest": separate, but tested with no task id."""
+
+    make_tasks: Callable[[Dataset, int], list[Task]]
+    make_layers: Callable[[], list[keras.Layer]]
+    units: int
+    epochs: int
+    rate: float
+    heads: str = "separate"
+    batch_size: int = 128
+    data: str = "tfds:mnist"
+
+    def trunk(self, data: Dataset) -> keras.Model:
+        return keras.Sequential([keras.Input(data.x_train.shape[1:]), *self.make_layers()])
+
+    def loss(self) -> keras.Loss:
+        if self.units == 1:
+            return keras.losses.BinaryCrossentropy(from_logits=True)
+        return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+    def optimizer(self, examples: float | np.floating) -> keras.Optimizer:
+        return experiment.cosine_adam(self.rate, self.epochs, int(examples), self.batch_size)
+
+
+def _split(count: int) -> Callable[[Dataset, int], list[Task]]:
+    return lambda data, seed: scenarios.split_by_class(data, count)
+
+
+def _permuted(count: int) -> Callable[[Dataset, int], list[Task]]:
+    return lambda data, seed: scenarios.permuted(data, count, seed)
+
+
+SUITES = {
+    "one_vs_all": Suite(
+        lambda data, _: scenarios.one_vs_all(data), mlp(400), 1, 5, 2e-3, "largest"
+    ),
+    "disjoint": Suite(_split(2), mlp(400), 5, 8, 2e-3),
+    "split": Suite(_split(5), mlp(400), 2, 4, 1e-3),
+    "split_fashion": Suite(_split(5), mlp(400), 2, 4, 1e-3, data="tfds:fashion_mnist"),
+    "permuted": Suite(_permuted(10), mlp(100), 10, 8, 2e-3, "shared"),
+    "permuted_50": Suite(_permuted(50), mlp(100), 10, 2, 2e-3, "shared"),
+    "split_cifar100": Suite(_split(10), convnet, 10, 6, 1e-3, batch_size=64, data="tfds:cifar100"),
+}
