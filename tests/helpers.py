@@ -1,0 +1,97 @@
+"""Small models and data that many tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import keras_conceptor as kc
+
+ROOT = Path(__file__).parent.parent
+METHODS = [kc.ConceptorRegularizer, kc.TwoSidedRegularizer, kc.ConceptorAidedBackprop]
+
+
+def logits_loss():
+    return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
+def toy(seed=0, n=64, dim=6, classes=3):
+    rng = np.random.default_rng(seed)
+    x = rng.standard_normal((n, dim)).astype("float32")
+    return x, (x @ rng.standard_normal((dim, classes))).argmax(axis=1)
+
+
+def block(width, method, activation="relu", name=None, **memory):
+    dense = keras.layers.Dense(width, activation, kernel_regularizer=method, name=name)
+    return [dense, kc.ConceptorMemory(**memory)]
+
+
+def mlp(
+    method=None,
+    widths=(8,),
+    dim=6,
+    classes=3,
+    *,
+    cls=kc.ConceptorSequential,
+    shared=False,
+    extra=(),
+    optimizer=None,
+    loss=None,
+    **options,
+):
+    method = method or kc.TwoSidedRegularizer()
+    layers = [keras.Input((dim,))]
+    for index, width in enumerate(widths):
+        layers += block(width, method, name=f"hidden_{index}")
+    head = (
+        block(classes, method, None, "shared") if shared else [kc.TaskHeads(classes, name="heads")]
+    )
+    model = cls([*layers, *extra, *head])
+    model.compile(optimizer or keras.optimizers.Adam(0.01), loss or logits_loss(), **options)
+    return model
+
+
+def fit(model, x, y, epochs=1, batch_size=32, **options):
+    options = {"verbose": 0, "shuffle": False, **options}
+    return model.fit(x, y, epochs=epochs, batch_size=batch_size, **options).history
+
+
+def learn(model, x, y, **options):
+    history = fit(model, x, y, **options)
+    kc.consolidate(model, x, verbose=0)
+    return history
+
+
+def answers(model, x, task=None):
+    if task is not None:
+        kc.select_task(model, task)
+    return keras.tree.map_structure(np.array, model(x))
+
+
+def snapshot(model):
+    optimizer = model.optimizer.variables if model.compiled else []
+    flags = [np.array(layer.trainable) for layer in model.layers]
+    return [np.array(weight) for weight in (*model.weights, *optimizer)] + flags
+
+
+def assert_same(first, second):
+    assert len(first) == len(second)
+    for a, b in zip(first, second, strict=True):
+        np.testing.assert_array_equal(a, b)
+
+
+def python(*arguments, executable=sys.executable, cwd=ROOT, **environment):
+    """Runs Python in a new process and returns what it printed."""
+    done = subprocess.run(
+        [executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env={**os.environ, **environment},
+        timeout=500,
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-5000:]
+    return done.stdout

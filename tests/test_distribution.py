@@ -1,0 +1,45 @@
+"""Several devices and processes give what one device gives."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import keras
+import numpy as np
+import pytest
+from helpers import ROOT, python
+from numpy.testing import assert_allclose
+
+PROGRAM = ROOT / "tests" / "programs" / "distributed.py"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("distributed")
+    python(PROGRAM, path)
+    return path
+
+
+def assert_as_on_one_device(folder, name):
+    assert_allclose(np.load(folder / f"{name}.npy"), np.load(folder / "one.npy"), atol=1e-4)
+    one, other = (keras.saving.load_model(folder / f"{each}.keras") for each in ("one", name))
+    assert other.num_tasks == 2
+    for expected, found in zip(one.layers, other.layers, strict=True):
+        saved = [{}, {}]
+        expected.save_own_variables(saved[0])
+        found.save_own_variables(saved[1])
+        for key, value in saved[0].items():
+            assert_allclose(np.array(saved[1][key]), np.array(value), atol=1e-4, err_msg=key)
+
+
+def test_two_devices(folder):
+    assert_as_on_one_device(folder, "several")
+
+
+@pytest.mark.skipif(keras.backend.backend() != "jax", reason="Keras spans processes only on JAX")
+def test_two_processes_each_with_its_own_shard(folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda process: python(PROGRAM, folder, port, process), (0, 1)))
+    for process in (0, 1):
+        assert_as_on_one_device(folder, f"process_{process}")

@@ -1,0 +1,37 @@
+"""The code in the docs runs. A page is one program, and its asserts are the test."""
+
+import re
+
+import pytest
+from helpers import ROOT
+
+import keras_conceptor as kc
+
+pytestmark = pytest.mark.once
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return "\n".join(
+        re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+    )
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES[1:] if code_of(page)], ids=lambda p: p.name
+)
+def test_code_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "assert" in code_of(page)
+    exec(compile(code_of(page), str(page), "exec"), {})
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8")):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_api_page_has_every_public_name():
+    text = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    assert [name for name in (*kc.__all__, *kc.scenarios.__all__) if f"`{name}" not in text] == []

@@ -1,0 +1,93 @@
+"""Each example and benchmark runs, on a little data, and reports what it should."""
+
+import json
+import runpy
+import sys
+
+import numpy as np
+import pytest
+from absl import flags
+from helpers import ROOT, python
+
+from keras_conceptor.scenarios import experiment
+
+pytestmark = pytest.mark.once
+
+
+@pytest.fixture
+def run(tmp_path, digits, monkeypatch):
+    """Runs a script in this process, on the digits 0 to 3."""
+    train, test = digits.y_train < 4, digits.y_test < 4
+    arrays = {"x_train": digits.x_train[train], "y_train": digits.y_train[train]}
+    np.savez(
+        tmp_path / "four.npz", **arrays, x_test=digits.x_test[test], y_test=digits.y_test[test]
+    )
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+
+    def run(script, *options):
+        known = set(experiment.FLAGS)
+        try:
+            main = runpy.run_path(str(ROOT / script))["main"]
+            shared = [f"--data={tmp_path / 'four.npz'}", f"--output={tmp_path}", "--noprogress"]
+            flags.FLAGS([script, *shared, f"--json={tmp_path / 'out.json'}", *options])
+            main([])
+        finally:
+            flags.FLAGS.unparse_flags()
+            for name in set(flags.FLAGS) - known:
+                if flags.FLAGS.find_module_defining_flag(name) in ("<run_path>", sys.argv[0]):
+                    delattr(flags.FLAGS, name)
+        return json.loads((tmp_path / "out.json").read_text())
+
+    return run
+
+
+def test_disjoint_mnist_from_the_command_line(tmp_path):
+    command = ["examples/disjoint_mnist.py", "--output", tmp_path, "--epochs=2", "--width=32"]
+    printed = python(*command, KERAS_CONCEPTOR_DATA="sample")
+    assert "Epoch 2/2" in printed and "conceptor: accuracy (%) on MNIST sample" in printed
+    report = json.loads((tmp_path / "disjoint_mnist.json").read_text())
+    assert report["conceptor"]["accuracy"] > 80
+    assert (
+        report["finetune"]["runs"][0]["forgetting"] > report["conceptor"]["runs"][0]["forgetting"]
+    )
+    for name in ("disjoint_mnist.png", "disjoint_mnist.keras", "disjoint_mnist/saved_model.pb"):
+        assert (tmp_path / name).exists()
+
+
+def test_permuted_mnist_keeps_finished_seeds(run, capsys):
+    options = ["examples/permuted_mnist.py", "--width=32", "--methods=cab", "--shared_head"]
+    first = run(*options)["cab"]
+    assert first["accuracy"] > 80
+    capsys.readouterr()
+    both = run(*options, "--seeds=2")["cab"]
+    assert capsys.readouterr().out.count("done already") == 1
+    assert both["runs"][0] == first["runs"][0] and both["std"] > 0
+    run(*options, "--epochs=1")
+    assert "done already" not in capsys.readouterr().out
+
+
+def test_one_vs_all_mnist(run):
+    options = ["--width=32", "--epochs=3", "--methods=joint,last_layer,conceptor"]
+    report = run("examples/one_vs_all_mnist.py", *options)
+    assert report["joint"]["accuracy"] > 85
+    assert min(report[name]["accuracy"] for name in ("last_layer", "conceptor")) > 40
+
+
+def test_weight_decay(run, capsys, tmp_path):
+    report = run("examples/weight_decay.py", "--width=64", "--epochs=20")
+    tails = [
+        np.mean(report[name]["runs"][0]["column_norms"][-16:])
+        for name in ("weight_decay", "no_decay")
+    ]
+    assert tails[0] < 0.8 * tails[1]
+    assert float(capsys.readouterr().out.split()[-1]) < 1e-8
+    assert (tmp_path / "weight_decay.png").exists()
+
+
+def test_class_incremental_mnist(run):
+    assert run("examples/class_incremental_mnist.py", "--methods=ridge")["ridge"]["accuracy"] > 92
+
+
+def test_split_cifar100_on_other_images(run):
+    report = run("examples/split_cifar100.py", "--tasks=2", "--epochs=2", "--methods=two_sided")
+    assert report["two_sided"]["accuracy"] > 85

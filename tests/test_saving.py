@@ -1,0 +1,185 @@
+"""Saving, loading and resuming."""
+
+import json
+import zipfile
+
+import keras
+import numpy as np
+import pytest
+from helpers import (
+    METHODS,
+    answers,
+    assert_same,
+    block,
+    fit,
+    learn,
+    logits_loss,
+    mlp,
+    snapshot,
+    toy,
+)
+from keras import callbacks, layers
+from numpy.testing import assert_array_equal
+
+import keras_conceptor as kc
+from keras_conceptor.layers import state
+
+X, Y = toy()
+
+
+def noisy(method=None, seed=0):
+    keras.utils.set_random_seed(seed)
+    return mlp(method, extra=[layers.BatchNormalization(), layers.Dropout(0.3)])
+
+
+def go_on(model):
+    learn(model, *toy(1))
+    learn(model, *toy(2))
+    return snapshot(model)
+
+
+@pytest.mark.parametrize(
+    ("method", "mid_task"), [(METHODS[0], True), (METHODS[1], False), (METHODS[2], True)]
+)
+def test_training_goes_on_bit_for_bit(method, mid_task, tmp_path):
+    model = noisy(method())
+    model.begin_task("first", units=4)
+    learn(model, X, Y)
+    if mid_task:
+        fit(model, *toy(1), callbacks=[callbacks.LearningRateScheduler(lambda _, rate: rate / 2)])
+    model.save(tmp_path / "model.keras")
+    model.save_weights(tmp_path / "model.weights.h5")
+    expected = go_on(model)
+
+    loaded = keras.saving.load_model(tmp_path / "model.keras", safe_mode=True)
+    assert type(loaded) is kc.ConceptorSequential and loaded.task_names[0] == "first"
+    assert_same(go_on(loaded), expected)
+    rebuilt = noisy(method(), seed=1)
+    rebuilt.load_weights(tmp_path / "model.weights.h5")
+    assert_same(go_on(rebuilt), expected)
+
+
+def test_a_protected_model_saves_clones_and_stays_protected(tmp_path):
+    inputs = keras.Input((2, 3))
+    x = layers.MultiHeadAttention(1, 2)(inputs, inputs)
+    head = keras.Sequential([layers.Flatten(), layers.Dense(3)])
+    model = kc.protect(keras.Model(inputs, head(layers.LayerNormalization()(x))))
+    model.compile("adam", logits_loss())
+    x = X.reshape(-1, 2, 3)
+    model.consolidate(x, verbose=0)
+    model.save(tmp_path / "model.keras")
+    clone = keras.models.clone_model(model, recursive=True)
+    clone.set_weights(model.get_weights())
+    expected = fit(model, x, Y)
+    assert expected["penalty"][0] > 0
+    for copy in (keras.saving.load_model(tmp_path / "model.keras"), clone):
+        assert fit(copy, x, Y) == expected
+
+
+def test_a_clone_takes_all_heads():
+    model = mlp()
+    learn(model, X, Y)
+    model.begin_task("wide", units=5)
+    learn(model, X, Y)
+    model.select_task(0)
+    clone = keras.models.clone_model(model)
+    clone.set_weights(model.get_weights())
+    for task in (None, "wide", 0):
+        assert_array_equal(answers(clone, X, task), answers(model, X, task))
+
+
+class Crash(callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch == 2:
+            raise KeyboardInterrupt
+
+
+def test_backup_and_restore(tmp_path):
+    def backup():
+        return callbacks.BackupAndRestore(tmp_path / "backup")
+
+    model = noisy()
+    learn(model, X, Y)
+    model.save(tmp_path / "model.keras")
+    for task in (1, 2):
+        learn(model, *toy(task), epochs=3)
+
+    resumed = keras.saving.load_model(tmp_path / "model.keras")
+    with pytest.raises(KeyboardInterrupt):
+        fit(resumed, *toy(1), epochs=3, callbacks=[backup(), Crash()])
+    with pytest.raises(ValueError, match="checkpoint is from task 1"):
+        fit(noisy(), X, Y, callbacks=[backup()])
+    resumed = keras.saving.load_model(tmp_path / "model.keras")
+    epochs = [
+        len(learn(resumed, *toy(task), epochs=3, callbacks=[backup()])["loss"]) for task in (1, 2)
+    ]
+    assert epochs == [1, 3]
+    assert_same(snapshot(resumed), snapshot(model))
+
+
+def test_early_stopping_and_checkpoints_restore_the_best_epoch(tmp_path):
+    model = noisy()
+    learn(model, X, Y)
+    head = model.layers[-1].head(0)
+    stop = callbacks.EarlyStopping(patience=2, restore_best_weights=True)
+    best = callbacks.ModelCheckpoint(tmp_path / "best.keras", save_best_only=True)
+    wrong = (X, (Y + 1) % 3)
+    logs = fit(model, X, Y, epochs=40, validation_data=wrong, callbacks=[stop, best])
+    assert len(logs["loss"]) < 40
+    for each in (model, keras.saving.load_model(tmp_path / "best.keras")):
+        assert each.evaluate(*wrong, verbose=0) == pytest.approx(min(logs["val_loss"]))
+        assert (each.num_tasks, each.open_task) == (1, 1)
+        assert_array_equal(each.layers[-1].head(0), head)
+
+
+def test_a_newer_format_is_refused(tmp_path, monkeypatch):
+    model = mlp()
+    with monkeypatch.context() as patch:
+        patch.setattr(state, "FORMAT_VERSION", state.FORMAT_VERSION + 1)
+        model.save(tmp_path / "new.keras")
+        model.save_weights(tmp_path / "new.weights.h5")
+    with pytest.raises(ValueError, match="format version 2.*Upgrade"):
+        keras.saving.load_model(tmp_path / "new.keras")
+    with pytest.raises(ValueError, match="format version 2.*Upgrade"):
+        model.load_weights(tmp_path / "new.weights.h5")
+
+
+def test_weights_that_do_not_fit_change_nothing(tmp_path):
+    other = mlp(widths=(8, 4))
+    learn(other, X, Y)
+    other.save_weights(tmp_path / "other.weights.h5")
+    model = mlp(widths=(8, 5))
+    fit(model, X, Y)
+    before = snapshot(model)
+    with pytest.raises(ValueError):
+        model.load_weights(tmp_path / "other.weights.h5")
+    assert_same(snapshot(model), before)
+
+
+@pytest.mark.parametrize(("name", "write"), [("m.keras", "save"), ("m.weights.h5", "save_weights")])
+def test_a_failed_save_leaves_the_old_file(name, write, tmp_path, monkeypatch):
+    model = mlp()
+    getattr(model, write)(tmp_path / name)
+    before = (tmp_path / name).read_bytes()
+
+    def full_disk(self, store):
+        raise OSError("No space left")
+
+    monkeypatch.setattr(kc.TaskHeads, "save_own_variables", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        getattr(model, write)(tmp_path / name)
+    assert (tmp_path / name).read_bytes() == before
+    assert [path.name for path in tmp_path.iterdir()] == [name]
+
+
+def test_a_file_holds_no_code_and_no_probes(tmp_path):
+    model = kc.ConceptorSequential([keras.Input((6,)), *block(8, kc.TwoSidedRegularizer())])
+    model.consolidate(X, verbose=0)
+    model.save(tmp_path / "model.keras")
+    with zipfile.ZipFile(tmp_path / "model.keras") as archive:
+        assert set(archive.namelist()) == {"metadata.json", "config.json", "model.weights.h5"}
+        assert "__lambda__" not in json.dumps(json.loads(archive.read("config.json")))
+        cache = sum(np.array(w).nbytes for w in model.layers[1].sites[0].cache.values())
+        assert archive.getinfo("model.weights.h5").file_size < cache
+    with pytest.raises(ValueError, match=r"\.keras"):
+        model.save(tmp_path / "model.h5")

@@ -1,0 +1,216 @@
+"""The life of a task, and the training step."""
+
+import keras
+import numpy as np
+import pytest
+from helpers import METHODS, answers, assert_same, block, fit, learn, logits_loss, mlp, toy
+from keras import optimizers
+from numpy.testing import assert_allclose, assert_array_equal
+
+import keras_conceptor as kc
+
+X, Y = toy()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_life_of_a_task(method):
+    model = mlp(method(), optimizer=optimizers.AdamW(0.01, weight_decay=0.1))
+    site, heads = model.layers[1].sites[0], model.layers[2]
+    assert (model.num_tasks, model.open_task) == (0, 0)
+    fit(model, X, Y)
+    before = model.predict(X, verbose=0)
+    model.consolidate(X, verbose=0)
+    assert (model.num_tasks, model.open_task) == (1, None)
+    assert_array_equal(model.predict(X, verbose=0), before)
+
+    frozen, head = site.frozen_matrix(), heads.head(0)
+    assert_array_equal(frozen[:-1], np.array(model.layers[0].kernel))
+    fit(model, *toy(1))
+    fit(model, *toy(1))
+    assert (model.num_tasks, model.open_task, model.selected_task) == (1, 1, 1)
+    assert int(np.array(model.optimizer.iterations)) == 4
+    assert_array_equal(site.frozen_matrix(), frozen)
+    assert_array_equal(heads.head(0), head)
+    assert not np.allclose(frozen[:-1], np.array(model.layers[0].kernel))
+
+    model.select_task(0)
+    hidden = np.array(model.layers[0](X))
+    assert_allclose(model.predict(X, verbose=0), hidden @ head[:-1] + head[-1], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: optimizers.AdamW(0.1, weight_decay=5.0),
+        lambda: optimizers.SGD(0.1, weight_decay=5.0, use_ema=True, ema_momentum=0.5),
+        lambda: optimizers.Lamb(0.1, weight_decay=5.0),
+    ],
+)
+def test_weight_decay_shrinks_the_increment_and_not_the_frozen_part(make):
+    model = mlp(kc.TwoSidedRegularizer(gamma=0), optimizer=make(), loss=lambda y, p: 0 * p)
+    model.consolidate(X, verbose=0)
+    frozen = np.array(model.layers[0].kernel)
+    model.layers[0].kernel.assign(frozen + 0.5)
+    fit(model, X, Y, batch_size=2)
+    assert_allclose(np.array(model.layers[0].kernel), frozen, atol=1e-4)
+
+
+def test_a_new_task_restarts_the_optimizer():
+    model = mlp()
+    halve = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+    learn(model, X, Y, callbacks=[halve])
+    optimizer = model.optimizer
+    model.begin_task()
+    assert model.optimizer is optimizer
+    state = {variable.name: np.array(variable) for variable in optimizer.variables}
+    assert state.pop("learning_rate") == pytest.approx(0.01)
+    assert not any(value.any() for value in state.values())
+
+
+def test_nothing_is_traced_again_between_tasks():
+    traces = []
+
+    class Counter(keras.Layer):
+        def call(self, x):
+            traces.append(1)
+            return x
+
+    model = mlp(extra=[Counter()])
+    sizes = []
+    for task in range(4):
+        learn(model, *toy(task))
+        model.select_task(0)
+        model.predict(X, verbose=0)
+        sizes.append((len(traces), sum(np.prod(w.shape) for w in model.layers[1].weights)))
+    assert len(set(sizes)) == 1
+
+
+def test_logs_keep_loss_and_penalty_apart():
+    model = mlp(
+        kc.ConceptorRegularizer(l2=1.0), optimizer=optimizers.SGD(0.0), metrics=["accuracy"]
+    )
+    weights = np.linspace(0, 2, len(X))
+    logs = fit(model, X, Y, sample_weight=weights, validation_data=(X, Y))
+    assert set(logs) == {"loss", "penalty", "accuracy", "val_loss", "val_accuracy"}
+    logits = answers(model, X)
+    assert logs["loss"][0] == pytest.approx(float(logits_loss()(Y, logits, weights)), rel=1e-5)
+    assert logs["val_loss"][0] == pytest.approx(float(logits_loss()(Y, logits)), rel=1e-5)
+    assert logs["penalty"][0] == pytest.approx(
+        np.sum(np.array(model.layers[0].kernel) ** 2), rel=1e-3
+    )
+    loss, _ = model.evaluate(X, Y, verbose=0)
+    assert loss == pytest.approx(logs["val_loss"][0])
+
+
+def test_fit_and_its_validation_use_the_open_task_whatever_is_selected():
+    model = mlp()
+    learn(model, X, Y)
+    model.begin_task()
+    model.select_task(0)
+    logs = fit(model, X, Y, validation_data=(X, Y))
+    assert model.selected_task == 0
+    assert model.evaluate(X, Y, verbose=0) != pytest.approx(logs["val_loss"][0])
+    model.select_task(1)
+    assert model.evaluate(X, Y, verbose=0) == pytest.approx(logs["val_loss"][0])
+
+
+def test_heads_differ_in_name_width_and_loss_and_can_be_reopened():
+    model = mlp(metrics=["accuracy"])
+    model.begin_task("colours")
+    learn(model, X, Y, epochs=5)
+    model.begin_task("size", units=1)
+    model.compile(optimizers.Adam(0.01), "mse")
+    logs = learn(model, X, X[:, :1], epochs=10)
+    assert logs["loss"][-1] < logs["loss"][0] / 2
+    assert model.task_names == ["colours", "size"]
+    assert model.predict(X, verbose=0).shape == (64, 1)
+    model.select_task("colours")
+    before, other = model.predict(X, verbose=0), model.layers[2].head(1)
+    assert before.shape == (64, 3)
+
+    assert model.begin_task("colours") == 0
+    assert_allclose(model.predict(X, verbose=0), before, atol=1e-6)
+    model.compile(optimizers.Adam(0.01), logits_loss())
+    loss = model.evaluate(X, Y, verbose=0)
+    learn(model, X, Y, epochs=5)
+    assert model.evaluate(X, Y, verbose=0) < loss
+    assert model.num_tasks == 2
+    assert_array_equal(model.layers[2].head(1), other)
+
+
+@pytest.mark.parametrize("cls", [keras.Model, kc.ConceptorModel])
+def test_functional_models(cls):
+    inputs = x = keras.Input((6,))
+    for layer in [*block(8, kc.ConceptorRegularizer(l2=0.1)), kc.TaskHeads(3)]:
+        x = layer(x)
+    model = cls(inputs, x)
+    model.compile("adam", logits_loss())
+    learn(model, X, Y)
+    head = model.layers[-1].head(0)
+    logs = fit(model, *toy(1), callbacks=[kc.BeginTask()], validation_data=(X, Y))
+    assert logs["val_loss"][0] == pytest.approx(
+        float(logits_loss()(Y, answers(model, X, 1))), rel=1e-5
+    )
+    assert_array_equal(model.layers[-1].head(0), head)
+
+
+def test_a_plain_model_does_not_train_without_an_open_task(tmp_path):
+    model = mlp(cls=keras.Sequential)
+    learn(model, X, Y)
+    model.save(tmp_path / "plain.keras")
+    before = model.get_weights()
+    for each in (model, keras.saving.load_model(tmp_path / "plain.keras")):
+        with pytest.raises(RuntimeError, match="begin_task"):
+            fit(each, X, Y)
+    assert_same(model.get_weights(), before)
+
+
+def test_a_model_with_no_input_layer():
+    model = kc.ConceptorSequential([*block(8, kc.TwoSidedRegularizer()), kc.TaskHeads(3)])
+    model.compile("adam", logits_loss())
+    learn(model, X, Y)
+    assert fit(model, *toy(1))["penalty"][0] > 0
+    assert model.layers[1].conceptor.quota > 0.5
+
+
+def test_a_step_that_fails_loses_nothing():
+    model = mlp()
+    learn(model, X, Y)
+    model.begin_task()
+    before = answers(model, X), model.layers[1].conceptor.matrix
+    for call in (model.fit, model.evaluate):
+        with pytest.raises(Exception, match="(?i)shape|dimension|size"):
+            call(X[:, :4], Y, verbose=0)
+    assert_same((answers(model, X), model.layers[1].conceptor.matrix), before)
+
+
+@pytest.mark.parametrize(
+    ("policy", "method"),
+    [("mixed_bfloat16", kc.TwoSidedRegularizer), *(("mixed_float16", each) for each in METHODS)],
+)
+def test_mixed_precision_under_xla(policy, method):
+    logs = {}
+    for each in (policy, "float32"):
+        keras.utils.set_random_seed(0)
+        keras.config.set_dtype_policy(each)
+        try:
+            model = mlp(method(), widths=(16,), jit_compile=True)
+        finally:
+            keras.config.set_dtype_policy("float32")
+        learn(model, X, Y, epochs=5)
+        logs[each] = fit(model, *toy(1), epochs=10)
+        assert model.layers[1].sites[0].frozen_kernel.dtype == "float32"
+    assert logs[policy]["loss"][-1] < 0.95 * logs[policy]["loss"][0]
+    for key in ("loss", "penalty"):
+        assert logs[policy][key][-1] == pytest.approx(logs["float32"][key][-1], rel=0.15)
+
+
+def test_steps_per_execution_changes_nothing():
+    results = []
+    for steps in (1, 2):
+        keras.utils.set_random_seed(0)
+        model = mlp(kc.ConceptorRegularizer(), steps_per_execution=steps)
+        learn(model, X, Y)
+        fit(model, *toy(1), epochs=2)
+        results.append(answers(model, X))
+    assert_allclose(*results, atol=1e-5)
