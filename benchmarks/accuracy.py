@@ -39,7 +39,7 @@ def two_sided(suite: Suite, data: Dataset, seed: int, folder: Path) -> dict[str,
     model.compile(
         suite.optimizer(np.mean([len(task.train[1]) for task in tasks[:10]])), suite.loss()
     )
-    options = {"epochs": suite.epochs, "batch_size": suite.batch_size}
+    options: dict[str, Any] = {"epochs": suite.epochs, "batch_size": suite.batch_size}
     result = kc.scenarios.run(
         model, tasks, checkpoint=folder, seed=seed, verbose=0, **options
     ).to_dict()

@@ -31,7 +31,7 @@ def two_sided(data: list[np.ndarray], orders: list[np.ndarray], seed: int) -> fl
     for order in orders:
         shuffled = x.take(order, axis=1)
         model.fit(shuffled, y, BATCH_SIZE, EPOCHS, verbose=0)
-        model.consolidate(shuffled, verbose=0)
+        model.consolidate(shuffled[:10_000], verbose=0)  # A sample is enough for second moments.
     scores = [np.argmax(model(x_test.take(order, axis=1)), axis=1) == y_test for order in orders]
     return 100 * float(np.mean(scores))
 

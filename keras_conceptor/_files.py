@@ -14,12 +14,15 @@ PathLike = str | os.PathLike[str]
 
 
 @contextlib.contextmanager
-def replacing(path: PathLike) -> Iterator[Path]:
+def replacing(path: PathLike) -> Iterator[PathLike]:
     """Yields a scratch path of the same name, and moves it to `path` if the block succeeds.
 
     The block may write a file or a folder. Other files that it writes beside the scratch path
     (the shards of a weights file) are moved as well, before it.
     """
+    if "://" in str(path):
+        yield path  # A remote store: only the caller's library can write there.
+        return
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
     scratch = Path(tempfile.mkdtemp(prefix=".writing-", dir=target.parent))
@@ -35,9 +38,19 @@ def replacing(path: PathLike) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def require_own_folder(path: PathLike, expected: set[str]) -> None:
+    """Raises if replacing `path` would delete files that an earlier save did not put there."""
+    names = {item.name for item in Path(path).iterdir()} if Path(path).is_dir() else set()
+    if others := sorted(name for name in names - expected - {"assets"} if name[0] != "."):
+        raise ValueError(
+            f"'{path}' holds other files, such as '{others[0]}', and writing there would delete "
+            "them. Use a folder of its own."
+        )
+
+
 def write_json(path: PathLike, content: Any) -> None:
     with replacing(path) as scratch:
-        scratch.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+        Path(scratch).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
 def _move(source: Path, target: Path) -> None:

@@ -139,6 +139,12 @@ def learning_rate_source(optimizer: keras.Optimizer) -> keras.Variable | Callabl
     return optimizer._learning_rate
 
 
+def optimizer_settings(optimizer: keras.Optimizer) -> dict[str, Any]:
+    """The config, with no regard to the learning rate: a user's schedule may have no config."""
+    with overriding(getattr(optimizer, "inner_optimizer", optimizer), "_learning_rate", None):
+        return optimizer.get_config()
+
+
 def moving_average(optimizer: keras.Optimizer, variable: keras.Variable) -> keras.Variable:
     return optimizer._model_variables_moving_average[optimizer._get_variable_index(variable)]
 

@@ -172,6 +172,7 @@ def test_curvature_of_regression_losses_follows_their_units():
 def test_curvature_is_the_same_on_logits_and_probabilities(loss, activation):
     on_logits = curvature_of(loss(from_logits=True))
     assert_allclose(curvature_of(loss(), activation), on_logits, atol=1e-4)
+    assert_allclose(curvature_of(loss(from_logits=True), activation), on_logits, atol=1e-4)
     assert 0.1 < np.trace(on_logits) < 1
     sure_of_itself = curvature_of(loss(from_logits=True), scale=1e4)
     assert np.trace(sure_of_itself) > 0.005 * np.trace(on_logits)

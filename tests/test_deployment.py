@@ -40,10 +40,10 @@ np.savez("y.npz", **{k: list(f(tf.constant(x)).values())[0] for k, f in served.s
 def test_a_saved_model_serves_every_task_with_tensorflow_alone(model, tmp_path):
     each = [answers(model, X, task) for task in (0, 1)]
     model.export(tmp_path / "served")
-    (tmp_path / "served" / "stale").touch()
+    (tmp_path / "served" / "variables" / "stale").touch()
     model.select_task(0)
     model.export(tmp_path / "served")
-    assert not (tmp_path / "served" / "stale").exists()
+    assert not (tmp_path / "served" / "variables" / "stale").exists()
     np.save(tmp_path / "x.npy", X)
     python("-c", SERVE, cwd=tmp_path)
     expected = {"task_0": each[0], "task_1": each[1], "all_tasks": np.hstack(each)}
@@ -112,3 +112,16 @@ def test_onnx(model, tmp_path):
         session = onnxruntime.InferenceSession(tmp_path / f"{task}.onnx")
         (found,) = session.run(None, {session.get_inputs()[0].name: X})
         assert_allclose(found, answers(model, X, task), atol=1e-4)
+
+
+def test_export_with_a_layer_after_the_heads(tmp_path):
+    import tensorflow as tf
+
+    model = kc.ConceptorSequential(
+        [keras.Input((200,)), kc.TaskHeads(4), keras.layers.Reshape((2, 2))]
+    )
+    model.consolidate(X, verbose=0)
+    model.begin_task()
+    model.export(tmp_path / "served")
+    served = tf.saved_model.load(tmp_path / "served")
+    assert_allclose(served.task_0(X), answers(model, X, 0), atol=1e-5)

@@ -29,6 +29,7 @@ def test_drift_tracks_the_real_loss_on_an_old_task(digits):
     model = mlp(kc.TwoSidedRegularizer(gamma=0), (32,), 196, 10, shared=True, optimizer=adam)
     learn(model, *old.train, epochs=5)
     assert kc.drift(model).total == 0
+    model.compile(keras.optimizers.Adam(1e-3), model.loss)
     start = model.evaluate(*old.test, verbose=0)
     monitor = kc.DriftMonitor()
     logs = fit(model, *new.train, 6, 256, validation_data=old.test, callbacks=[monitor])

@@ -58,7 +58,7 @@ def clean_python(folder):
 
 OPTIONAL = """
 import importlib.util
-assert not any(map(importlib.util.find_spec, ["jax", "matplotlib", "tensorflow_datasets", "pandas"]))
+assert not any(map(importlib.util.find_spec, ["jax", "matplotlib", "tensorflow_datasets"]))
 for feature in (kc.capacity(model).plot, lambda: kc.scenarios.load("tfds:mnist")):
     try:
         feature()

@@ -143,3 +143,15 @@ def test_a_memory_that_would_not_fit_is_refused_before_it_is_allocated():
         kc.ConceptorMemory(budget_mb=1)(x)
     with pytest.raises(ValueError, match="'ridge' would need.*fewer features"):
         kc.RidgeHead(1, name="ridge")(inputs)
+
+
+def test_a_constraint_that_would_blow_up_the_increment():
+    def ones(shape, dtype):
+        return keras.ops.ones(shape, dtype)
+
+    dense = layers.Dense(3, kernel_initializer=ones, name="unit", kernel_constraint="unit_norm")
+    model = kc.protect(keras.Sequential([keras.Input((6,)), dense]))
+    model.compile("adam", logits_loss())
+    model.consolidate(X, verbose=0)
+    with pytest.raises(ValueError, match="'unit/kernel'.*small increment"):
+        fit(model, X, Y)

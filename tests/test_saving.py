@@ -183,3 +183,33 @@ def test_a_file_holds_no_code_and_no_probes(tmp_path):
         assert archive.getinfo("model.weights.h5").file_size < cache
     with pytest.raises(ValueError, match=r"\.keras"):
         model.save(tmp_path / "model.h5")
+
+
+def test_loading_weights_brings_back_the_selected_head(tmp_path):
+    model = mlp()
+    learn(model, X, Y)
+    model.begin_task(units=5)
+    expected = answers(model, X, 0)
+    model.save_weights(tmp_path / "model.weights.h5")
+    model.select_task(1)
+    model.predict(X, verbose=0)
+    model.load_weights(tmp_path / "model.weights.h5")
+    np.testing.assert_allclose(model.predict(X, verbose=0), expected, atol=1e-6)
+
+
+def test_saving_unzipped_deletes_no_other_file(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(ValueError, match="notes.txt"):
+        mlp().save(tmp_path, zipped=False)
+
+
+def test_backup_and_restore_in_a_plain_model(tmp_path):
+    model, backup = mlp(cls=keras.Sequential), callbacks.BackupAndRestore(tmp_path / "backup")
+    learn(model, X, Y)
+    with pytest.raises(KeyboardInterrupt):
+        fit(model, X, Y, epochs=3, callbacks=[kc.BeginTask(), backup, Crash()])
+    with pytest.raises(ValueError, match="checkpoint is from task 1"):
+        fit(mlp(cls=keras.Sequential), X, Y, epochs=3, callbacks=[kc.BeginTask(), backup])
+    assert len(learn(model, X, Y, epochs=3, callbacks=[backup])["loss"]) == 1
+    kc.begin_task(model)
+    assert len(fit(model, X, Y, epochs=3)["loss"]) == 3

@@ -93,14 +93,16 @@ def test_the_users_regularizers_and_constraints_act_on_the_increment():
 
 
 def test_a_consolidated_trunk_goes_under_new_heads():
-    trunk = kc.protect(keras.Sequential([keras.Input((6,)), layers.Dense(8, "relu")]))
+    trunk = kc.protect(
+        keras.Sequential([keras.Input((6,)), layers.Dense(8, "relu")]), kc.TwoSidedRegularizer(10)
+    )
     trunk.consolidate(X, verbose=0)
     before = answers(trunk, X)
     model = kc.ConceptorSequential([keras.Input((6,)), trunk, kc.TaskHeads(3)])
     model.compile(keras.optimizers.Adam(0.01), logits_loss())
     learn(model, *toy(1), epochs=20)
     assert model.num_tasks == 2
-    assert np.mean((answers(trunk, X) - before) ** 2) < 0.2 * before.var()
+    assert np.mean((answers(trunk, X) - before) ** 2) < 0.05 * before.var()
     assert_allclose(answers(kc.strip(model), X), answers(model, X), atol=1e-6)
     with pytest.raises(ValueError, match="no head for task 0"):
         model.select_task(0)

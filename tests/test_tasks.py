@@ -214,3 +214,40 @@ def test_steps_per_execution_changes_nothing():
         fit(model, *toy(1), epochs=2)
         results.append(answers(model, X))
     assert_allclose(*results, atol=1e-5)
+
+
+def test_a_trained_task_is_not_taken_for_a_blank_one_after_compile():
+    model = mlp()
+    fit(model, X, Y)
+    model.compile("adam", logits_loss())
+    with pytest.raises(RuntimeError, match="still open"):
+        model.begin_task("next", units=2)
+
+
+def test_a_plain_model_validates_on_the_open_task():
+    model = mlp(cls=keras.Sequential)
+    learn(model, X, Y)
+    kc.begin_task(model)
+    kc.select_task(model, 0)
+    logs = fit(model, X, Y, validation_data=(X, Y))
+    assert logs["val_loss"][0] == pytest.approx(
+        float(logits_loss()(Y, answers(model, X, 1))), rel=1e-5
+    )
+
+
+def test_own_schedules_losses_and_metrics_follow_the_model():
+    class Constant(optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return 0.01
+
+    def own(y, logits):
+        return keras.losses.categorical_crossentropy(y, logits, from_logits=True)
+
+    model = mlp(optimizer=optimizers.Adam(Constant()), loss=own, metrics=[keras.metrics.F1Score()])
+    learn(model, X, np.eye(3)[Y])
+    model = kc.grow(model, "hidden_0", 2)
+    logs = fit(model, X, np.eye(4)[Y], callbacks=[kc.BeginTask("wide", units=4)])
+    assert logs["f1_score"][0].shape == (4,) and model.task_names == [None, "wide"]
+    look = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: model.select_task(0))
+    with pytest.raises(RuntimeError, match="another width.*strip"):
+        fit(model, X, np.eye(4)[Y], callbacks=[look])

@@ -83,6 +83,8 @@ class Progress:
     selected: int = 0
     #: The weights came trained, so training before `consolidate` would lose what they know.
     pretrained: bool = False
+    #: The open task has been trained, so it must not be mistaken for a blank one.
+    started: bool = False
     names: tuple[str | None, ...] = ()
 
     @property
@@ -133,7 +135,7 @@ class TaskLayer(keras.Layer):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.supports_masking = True
-        self._progress = HostWeight("progress", np.array([0, 0, 0, 0]))
+        self._progress = HostWeight("progress", np.zeros(5, np.int64))
         self._seed = HostWeight("seed", np.array(random.randrange(2**30)))
         _keras.set_untracked(self, "_names", ())
         self._ran_for_inference = False
@@ -143,13 +145,14 @@ class TaskLayer(keras.Layer):
 
     @property
     def progress(self) -> Progress:
-        finished, current, selected, pretrained = self._progress.value.tolist()
+        finished, current, selected, pretrained, started = self._progress.value.tolist()
         current = None if current < 0 else current
-        return Progress(finished, current, selected, bool(pretrained), self._names)
+        return Progress(finished, current, selected, bool(pretrained), bool(started), self._names)
 
     def set_progress(self, progress: Progress) -> None:
         current = -1 if progress.open is None else progress.open
-        self._progress.assign([progress.finished, current, progress.selected, progress.pretrained])
+        flags = (progress.pretrained, progress.started)
+        self._progress.assign([progress.finished, current, progress.selected, *flags])
         _keras.set_untracked(self, "_names", progress.names)
         self._ran_for_inference = False
 

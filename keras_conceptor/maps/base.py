@@ -98,8 +98,10 @@ class LinearMap:
         gradients: np.ndarray,
         rng: np.random.Generator,
     ) -> Rows:
-        arrays = (inputs, outputs, gradients)
-        return Rows(*(array.reshape(len(array), -1, array.shape[-1]) for array in arrays))
+        def by_position(array: np.ndarray) -> np.ndarray:
+            return array.reshape(len(array), -1, array.shape[-1])
+
+        return Rows(by_position(inputs), by_position(outputs), by_position(gradients))
 
     @contextlib.contextmanager
     def tapped(self, on_input: Tap, on_output: Tap) -> Iterator[None]:

@@ -31,7 +31,7 @@ class Convolution(LinearMap):
         input_dim = math.prod(kernel.shape) // (num_groups * output_dim)
         super().__init__(layer, kernel, bias, input_dim, output_dim, num_groups)
         self.channel_axis = -1 if layer.data_format == "channels_last" else 1
-        self.window = np.array(kernel.shape[:-2])
+        self.window = tuple(kernel.shape[:-2])
         self.strides = np.array(layer.strides)
 
     def rows(

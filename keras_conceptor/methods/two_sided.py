@@ -22,8 +22,8 @@ CURVATURE_RANK = 128
 # Probes are prepared ahead, in a bank. There are this many for each input direction.
 PROBES_PER_DIRECTION = 2
 MIN_BANK = 1024
-# A direction is half taken when a change as large as the layer's usual output adds this much loss.
-NOTICEABLE_LOSS = 1e-3
+# A direction is half taken when a change as large as the layer's usual output costs this much.
+NOTICEABLE_PENALTY = 0.01
 # Curvature is local, and can vanish where a layer saturates. So any change as large as a layer's
 # whole output is taken to cost at least this share of what forgetting everything would.
 DAMPING = 0.02
@@ -70,7 +70,7 @@ class TwoSidedRegularizer(base.Method):
 
     def used_space(self, site: Site) -> Factored:
         energy = site.energy("outputs").mean() / max(site.task_weight, 1e-30)
-        return site.moment("curvature").scaled(energy / NOTICEABLE_LOSS)
+        return site.moment("curvature").scaled(self.gamma * energy / NOTICEABLE_PENALTY)
 
     def random_increment(self, site: Site, rng: np.random.Generator) -> np.ndarray:
         """Wakes the silent neurons and barely stirs the rest, relative to the weights' size."""

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -29,18 +28,16 @@ def export(
     (the heads side by side). Any other format of `keras.Model.export` holds the selected task.
     """
     progress = tasks.progress_of(model)
-    target = Path(filepath)
-    if target.is_dir() and any(target.iterdir()) and not (target / "saved_model.pb").exists():
-        raise ValueError(
-            f"'{filepath}' holds files that are not a SavedModel, and exporting would replace "
-            "them. Export to a folder of its own."
-        )
+    _files.require_own_folder(filepath, {"saved_model.pb", "fingerprint.pb", "variables"})
     with _files.replacing(filepath) as scratch:
         if format != "tf_saved_model":
             stock = strip(model, progress.selected)
             stock.export(str(scratch), format, verbose, input_signature, **options)
             return
-        stock = strip(model)
+        try:
+            stock, side_by_side = strip(model), True
+        except ValueError:  # What follows the heads takes only one of them.
+            stock, side_by_side = strip(model, progress.selected), False
         archive = keras.export.ExportArchive()
         archive.track(stock)
         signature = input_signature or [
@@ -48,15 +45,17 @@ def export(
         ]
         if keras.backend.backend() == "jax":  # Each signature would carry its gradient's graph.
             options = {"jax2tf_kwargs": {"with_gradient": False}, **options}
-        endpoints = _endpoints(model, stock)
-        default = endpoints.get(f"task_{progress.selected}", endpoints["all_tasks"])
+        endpoints = _endpoints(model, stock, side_by_side)
+        default = endpoints.get(f"task_{progress.selected}") or endpoints["all_tasks"]
         for name, function in {"serve": default, **endpoints}.items():
             archive.add_endpoint(name, function, signature, **options)
         archive.write_out(str(scratch), verbose=verbose)
 
 
-def _endpoints(model: keras.Model, stock: keras.Model) -> dict[str, Callable[..., Any]]:
-    """One function per signature. They share the stripped model, whose heads are side by side."""
+def _endpoints(
+    model: keras.Model, stock: keras.Model, side_by_side: bool
+) -> dict[str, Callable[..., Any]]:
+    """One function per signature. They share the weights of the stripped model."""
     all_heads = structure.layers_of(model, TaskHeads)
     dense = {layer.name: layer for layer in structure.layers_of(stock, keras.layers.Dense)}
 
@@ -64,7 +63,7 @@ def _endpoints(model: keras.Model, stock: keras.Model) -> dict[str, Callable[...
         def serve(inputs: Any) -> Any:
             with contextlib.ExitStack() as stack:
                 for heads in all_heads:
-                    call = _one_head(heads, dense[heads.name], task)
+                    call = _one_head(heads, task, dense[heads.name] if side_by_side else None)
                     stack.enter_context(_keras.overriding(dense[heads.name], "call", call))
                 return stock(inputs, training=False)
 
@@ -72,13 +71,15 @@ def _endpoints(model: keras.Model, stock: keras.Model) -> dict[str, Callable[...
 
     count = tasks.progress_of(model).count
     served = [task for task in range(count) if all(each.has_head(task) for each in all_heads)]
-    return {
-        **{f"task_{task}": for_task(task) for task in served},
-        "all_tasks": lambda inputs: stock(inputs, training=False),
-    }
+    endpoints = {f"task_{task}": for_task(task) for task in served}
+    if side_by_side:
+        endpoints["all_tasks"] = lambda inputs: stock(inputs, training=False)
+    return endpoints
 
 
-def _one_head(heads: TaskHeads, dense: keras.layers.Dense, task: int) -> Callable[..., Any]:
+def _one_head(heads: TaskHeads, task: int, dense: keras.layers.Dense | None) -> Callable[..., Any]:
+    if dense is None:
+        return lambda x, **_: keras.ops.matmul(x, heads.head(task)[:-1]) + heads.head(task)[-1]
     start = sum(heads.head(each).shape[1] for each in tasks_with_heads(heads) if each < task)
     columns = slice(start, start + heads.head(task).shape[1])
     return lambda x, **_: keras.ops.matmul(x, dense.kernel[:, columns]) + dense.bias[columns]

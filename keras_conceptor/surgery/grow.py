@@ -10,10 +10,11 @@ from keras import layers
 from keras_conceptor import _checks, _keras
 from keras_conceptor.algebra.moments import Factored
 from keras_conceptor.layers import ConceptorMemory, RidgeHead, TaskHeads
+from keras_conceptor.layers.memory import bound_memory
 from keras_conceptor.layers.site import Site
 from keras_conceptor.layers.state import State, TaskLayer
 from keras_conceptor.surgery import rewrite
-from keras_conceptor.training import optimizers, structure, tasks
+from keras_conceptor.training import optimizers, structure
 
 _GROWABLE = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D)
 # Layers that treat each channel alone and keep the channels in order.
@@ -78,13 +79,10 @@ def grow(model: keras.Model, layer_name: str, units: int) -> keras.Model:
                 else:
                     after.assign(widen.weight(np.array(before), after.shape, is_output))
 
-    progress = tasks.progress_of(model)
-    if progress.open is not None and not is_output:
-        _wake_new_neurons(result, _find(result, layer_name), width)
+    if not is_output:
+        _wake_new_neurons(_find(result, layer_name), width)
     if model.compiled:
-        result.compile_from_config(model.get_compile_config())
-        if (rate := optimizers.initial_rate(model.optimizer)) is not None:
-            optimizers.set_initial_rate(result.optimizer, rate)
+        optimizers.compile_like(result, model)
     return result
 
 
@@ -148,12 +146,16 @@ def _head_state(heads: TaskLayer, widen: _Widening) -> Mapping[str, np.ndarray]:
     return {**state, **finished, "kernel": widen(state["kernel"], 0)}
 
 
-def _wake_new_neurons(model: keras.Model, layer: keras.Layer, width: int) -> None:
-    """In the middle of a task, no `begin_task` comes to give them their random increment."""
-    kernel = np.array(layer.kernel)
-    rng = structure.layers_of(model, TaskLayer)[0].random_generator(kernel.shape[-1])
-    noise = rng.standard_normal(kernel[..., width:].shape)
-    kernel[..., width:] = noise / math.sqrt(math.prod(kernel.shape[:-1]))
+def _wake_new_neurons(layer: keras.Layer, width: int) -> None:
+    """Gives them their random increment now: an open or reopened task would not."""
+    kernel, memory = np.array(layer.kernel), bound_memory(layer.kernel)
+    assert memory is not None
+    site, rng = memory.sites[0], memory.random_generator(kernel.shape[-1])
+    if site.task_weight:
+        noise = site.split(site.method.random_increment(site, rng), np)[0]
+    else:
+        noise = rng.standard_normal(kernel.shape) / math.sqrt(site.linear.input_dim)
+    kernel[..., width:] = noise[..., width:]
     layer.kernel.assign(kernel)
 
 

@@ -78,14 +78,21 @@ def _like_input(tensor: keras.KerasTensor) -> keras.KerasTensor:
 def clone_layer(layer: keras.Layer, **changes: Any) -> keras.Layer:
     """An unbuilt layer of the same settings, apart from `changes`."""
     config = {**layer.get_config(), **changes}
-    customs = {type(inner).__name__: type(inner) for inner in _keras.all_layers(layer)}
-    with keras.saving.custom_object_scope(customs | _activations(layer)), _keras.trusted():
+    with keras.saving.custom_object_scope(_own_objects(layer)), _keras.trusted():
         return type(layer).from_config(config)
 
 
-def _activations(layer: keras.Layer) -> dict[str, Any]:
-    found = (getattr(inner, "activation", None) for inner in _keras.all_layers(layer))
-    return {each.__name__: each for each in found if hasattr(each, "__name__")}
+def _own_objects(layer: keras.Layer) -> dict[str, Any]:
+    """The classes and functions that a layer uses, which the user may not have registered."""
+    kinds = ("activation", "initializer", "regularizer", "constraint")
+    found = {}
+    for inner in _keras.all_layers(layer):
+        used = [value for name, value in vars(inner).items() if name.endswith(kinds)]
+        for each in (inner, *filter(callable, used)):
+            named = each if hasattr(each, "__name__") else type(each)
+            if not getattr(named, "__module__", "").startswith("keras."):
+                found[named.__name__] = named
+    return found
 
 
 def copy_weights(source: keras.Layer, target: keras.Layer) -> None:

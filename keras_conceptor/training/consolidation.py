@@ -90,12 +90,15 @@ def consolidate(
             ridge.absorb(sums, weight, decay)
         for heads in structure.layers_of(model, TaskHeads):
             heads.finish_task(task)
-        after = dataclasses.replace(before, finished=finished, open=None, pretrained=False)
+        after = dataclasses.replace(
+            before, finished=finished, open=None, pretrained=False, started=False
+        )
         tasks.set_progress(model, after)
         for memory in structure.layers_of(model, ConceptorMemory):
             memory.refresh()
         structure.freeze_unguarded(model)
         _warn_if_full(model, finished - 1)
+    _keras.forget_restored_epoch(model)
 
 
 @contextlib.contextmanager

@@ -90,12 +90,12 @@ def output_losses(model: keras.Model) -> list[OutputLoss]:
     """The loss on each output. With no loss at all, the outputs are features to be kept."""
     arguments = _keras.compile_arguments(model)
     if arguments.get("loss") is None:
-        return [_loss_of_uncompiled(tensor) for tensor in model.outputs]
+        return [OutputLoss(_squashing(tensor) or "other") for tensor in model.outputs]
     given = _per_output(model, arguments["loss"])
     weights = _per_output(model, arguments.get("loss_weights"))
     return [
-        _classify(loss, 1.0 if weight is None else float(weight))
-        for loss, weight in zip(given, weights, strict=True)
+        _classify(loss, 1.0 if weight is None else float(weight), output)
+        for loss, weight, output in zip(given, weights, model.outputs, strict=True)
     ]
 
 
@@ -110,7 +110,7 @@ def _per_output(model: keras.Model, value: Any) -> list[Any]:
     return [value.get(name) for name in structure.output_names(model)]
 
 
-def _classify(loss: Any, weight: float) -> OutputLoss:
+def _classify(loss: Any, weight: float, output: keras.KerasTensor) -> OutputLoss:
     if loss is None:
         return OutputLoss("none")
     if loss in ("crossentropy", "ce"):
@@ -120,17 +120,18 @@ def _classify(loss: Any, weight: float) -> OutputLoss:
     if function not in _SOFTMAX + _SIGMOID:
         return OutputLoss("other", weight, function=getattr(loss, "call", loss))
     from_logits = isinstance(loss, keras.Loss) and bool(loss.get_config().get("from_logits"))
+    from_logits = from_logits and not _squashing(output)  # Keras overlooks that mistake too.
     return OutputLoss("softmax" if function in _SOFTMAX else "sigmoid", weight, from_logits)
 
 
-def _loss_of_uncompiled(output: keras.KerasTensor) -> OutputLoss:
+def _squashing(output: keras.KerasTensor) -> Literal["softmax", "sigmoid"] | None:
     layer, inputs = _keras.producer(output)
     while len(inputs) == 1 and hasattr(layer, "protected_layer"):
         layer, inputs = _keras.producer(inputs[0])
     activation = getattr(layer, "activation", None)
     if isinstance(layer, keras.layers.Softmax) or activation is keras.activations.softmax:
-        return OutputLoss("softmax")
-    return OutputLoss("sigmoid" if activation is keras.activations.sigmoid else "other")
+        return "softmax"
+    return "sigmoid" if activation is keras.activations.sigmoid else None
 
 
 def _measure_curvature(function: Callable[..., Any] | None, y: np.ndarray, spread: float) -> float:

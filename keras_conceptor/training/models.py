@@ -16,7 +16,7 @@ from keras_conceptor.training import backend, consolidation, optimizers, structu
 from keras_conceptor.training.split import Split
 
 if TYPE_CHECKING:
-    _Model = keras.Model
+    from keras import Model as _Model
 else:
     _Model = object
 
@@ -73,6 +73,10 @@ class _Continual(_keras.KeepsWeightsOnError, backend.IncrementStep, _Model):
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """Trains the open task, or a new one if none is open. Logs `loss` and `penalty` apart."""
+        callbacks = kwargs.get("callbacks")
+        for callback in callbacks if isinstance(callbacks, list | tuple) else ():
+            if isinstance(callback, tasks.BeginTask):
+                callback.open_task(self)
         with self._training_open_task():
             return super().fit(*args, **kwargs)
 
@@ -138,10 +142,8 @@ class _Continual(_keras.KeepsWeightsOnError, backend.IncrementStep, _Model):
         structure.check(self)
         if self.open_task is None:
             self.begin_task()
-        tasks.progress_of(self).require_trainable()
+        tasks.start_training(self)
         optimizers.follow_model(self)
-        if self.num_tasks:
-            structure.warn_of_free_weights(self)
         with tasks.open_task_selected(self), _keras.overriding(self, "_fitting", True):
             try:
                 yield
@@ -201,10 +203,7 @@ class _Continual(_keras.KeepsWeightsOnError, backend.IncrementStep, _Model):
         state.check_version(saved["format_version"], f"Model '{self.name}'")
         progress = tasks.progress_of(self)
         if self._fitting and saved["tasks"].tolist() != [progress.finished, progress.count]:
-            raise ValueError(
-                f"The checkpoint is from task {saved['tasks'][1] - 1}, and `fit` is training task "
-                f"{progress.open}. Give each task a backup folder of its own."
-            )
+            raise ValueError(tasks.wrong_checkpoint(saved["tasks"][1] - 1, progress.open))
         # The optimizer loads last, and only if it fits the weights that train.
         with tasks.changing(self):
             heads = structure.layers_of(self, TaskHeads)
@@ -221,7 +220,7 @@ class _Continual(_keras.KeepsWeightsOnError, backend.IncrementStep, _Model):
             weight.assign(saved[f"own_{index}"])
 
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
-        with consolidation.all_or_nothing(self, with_weights=True):
+        with consolidation.all_or_nothing(self, with_weights=True), tasks.changing(self):
             super().load_weights(*args, **kwargs)
 
     def _may_freeze(self) -> list[keras.Layer]:
@@ -230,9 +229,10 @@ class _Continual(_keras.KeepsWeightsOnError, backend.IncrementStep, _Model):
     @contextlib.contextmanager
     def _writing(self, filepath: Any, overwrite: bool) -> Iterator[Any]:
         optimizers.follow_model(self)
-        if "://" in str(filepath) or (not overwrite and os.path.exists(filepath)):
-            yield filepath  # Keras uploads it, or asks the user.
+        if not overwrite and os.path.exists(filepath):
+            yield filepath  # Keras asks the user.
             return
+        _files.require_own_folder(filepath, {"config.json", "metadata.json", "model.weights.h5"})
         with _files.replacing(filepath) as scratch:
             yield scratch
 

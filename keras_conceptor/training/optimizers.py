@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import keras
 import numpy as np
@@ -79,9 +80,25 @@ def follow_model(model: keras.Model, *, recompile: bool = False) -> None:
     if recompile:
         model.train_function = model.test_function = model.predict_function = None
         if model.compiled:
-            with backend.variable_scope(model):
-                model.compile(**{**_keras.compile_arguments(model), "optimizer": optimizer})
+            compile_like(model, model, optimizer)
     build(model)
+
+
+def compile_like(
+    model: keras.Model, source: keras.Model, optimizer: keras.Optimizer | None = None
+) -> None:
+    """Compiles as `source` was, with new metric objects and by default a new optimizer."""
+
+    def unused(metric: Any) -> Any:
+        return (
+            metric.from_config(metric.get_config()) if isinstance(metric, keras.Metric) else metric
+        )
+
+    arguments = _keras.compile_arguments(source)
+    with backend.variable_scope(model):
+        for key in ("metrics", "weighted_metrics"):
+            arguments[key] = keras.tree.map_structure(unused, arguments[key])
+        model.compile(**{**arguments, "optimizer": optimizer or _fresh(source.optimizer)})
 
 
 def build(model: keras.Model) -> None:
@@ -93,7 +110,7 @@ def build(model: keras.Model) -> None:
 
 
 def _fresh(optimizer: keras.Optimizer) -> keras.Optimizer:
-    config = optimizer.get_config()
+    config = _keras.optimizer_settings(optimizer)
     if inner(optimizer) is not optimizer:
         return type(optimizer)(**{**config, "inner_optimizer": _fresh(inner(optimizer))})
     rate = initial_rate(optimizer)

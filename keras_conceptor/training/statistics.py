@@ -33,7 +33,7 @@ class SiteSums:
 
     def add(self, tensors: list[np.ndarray], weights: np.ndarray, rng: np.random.Generator) -> None:
         linear, layouts, sums = self.site.linear, self.site.layouts, self.sums
-        rows = linear.rows(*tensors, rng)
+        rows = linear.rows(tensors[0], tensors[1], tensors[2], rng)
         gradients = rows.gradients * np.sqrt(weights * rows.stands_for)[:, None, None]
         sensitivity = np.einsum("...i,...i->...", gradients, gradients)
         present = np.ones_like(sensitivity)

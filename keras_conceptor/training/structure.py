@@ -143,10 +143,27 @@ def freeze_unguarded(model: keras.Model) -> None:
             item.trainable = False
 
 
+def require_gentle_constraints(model: keras.Model) -> None:
+    """Constraints act on increments, so one that pushes a weight away from 0 would wreck it."""
+    for site in sites_of(model):
+        for weight in (live for live, _ in site.pairs if live.constraint and live.trainable):
+            tiny = keras.ops.full(weight.shape, 1e-6, weight.dtype)
+            if float(keras.ops.max(keras.ops.abs(weight.constraint(tiny)))) > 1e-5:
+                raise ValueError(
+                    f"The constraint on '{site.linear.layer.name}/{weight.name}' does not allow "
+                    "a small increment, so it would overwrite earlier tasks. Remove it, or freeze "
+                    "the layer."
+                )
+
+
 def warn_of_free_weights(model: keras.Model) -> None:
     """For a model that has finished a task and is about to train."""
     if any(len(heads.widths()) == 2 for heads in layers_of(model, TaskHeads)):
-        return  # New layers on a consolidated trunk: nothing depends on them yet.
+        # New heads on a consolidated trunk: nothing depends on the layers outside it yet.
+        for trunk in _keras.sublayers(model):
+            if isinstance(trunk, keras.Model) and sites_of(trunk):
+                warn_of_free_weights(trunk)
+        return
     free = [
         item.name for item in (*unguarded_layers(model), *loose_weights(model)) if item.trainable
     ]

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -76,9 +77,27 @@ def select_task(model: keras.Model, task: int | str) -> None:
     index = progress.index(task)
     for heads in structure.layers_of(model, TaskHeads):
         if index != progress.open and heads.built:
-            heads.head(index)
+            width = heads.head(index).shape[1]
+            if width != heads.widths()[0] and getattr(model, "_fitting", False):
+                raise RuntimeError(
+                    f"Task {index} has a head of another width, which cannot be selected during "
+                    f"`fit`. In a callback, evaluate `strip(model, {index})` instead."
+                )
     with changing(model):
         set_progress(model, dataclasses.replace(progress, selected=index))
+
+
+def start_training(model: keras.Model) -> None:
+    """The checks before any model trains. It then notes that the open task has trained."""
+    progress = progress_of(model)
+    progress.require_trainable()
+    if progress.finished:
+        structure.require_gentle_constraints(model)
+        structure.warn_of_free_weights(model)
+    started = dataclasses.replace(progress, started=True)
+    if any(layer.progress != started for layer in structure.layers_of(model, TaskLayer)):
+        with changing(model):
+            set_progress(model, started)
 
 
 @contextlib.contextmanager
@@ -132,16 +151,31 @@ class BeginTask(keras.callbacks.Callback):
     def set_model(self, model: keras.Model) -> None:
         # Here, not in `on_train_begin`: by then Keras has made its training function.
         super().set_model(model)
+        if not hasattr(model, "begin_task"):
+            self.open_task(model)
+            _guard_plain_model(model)
+            optimizers.initial_rate(model.optimizer)
+            self._selection.enter_context(open_task_selected(model))
+        self._task = progress_of(model).open
+
+    def open_task(self, model: keras.Model) -> None:
         if progress_of(model).open is None or self.name is not None or self.units is not None:
             begin_task(model, self.name, self.units)
-        if not hasattr(model, "begin_task"):
-            _guard_plain_model(model)
-        optimizers.initial_rate(model.optimizer)
-        self._selection.enter_context(open_task_selected(model))
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if (restored := progress_of(self.model).open) != self._task:
+            raise ValueError(wrong_checkpoint(restored, self._task))
 
     def on_train_end(self, logs: Any = None) -> None:
         _keras.forget_restored_epoch(self.model)
         self._selection.close()
+
+
+def wrong_checkpoint(saved: int | None, training: int | None) -> str:
+    return (
+        f"The checkpoint is from task {saved}, and `fit` is training task {training}. "
+        "Give each task a backup folder of its own."
+    )
 
 
 def _task_to_open(
@@ -165,7 +199,8 @@ def _task_to_open(
 
 def _has_trained(model: keras.Model) -> bool:
     optimizer = getattr(model, "optimizer", None)
-    return optimizer is not None and bool(np.array(optimizer.iterations))
+    has_stepped = optimizer is not None and bool(np.array(optimizer.iterations))
+    return progress_of(model).started or has_stepped
 
 
 def _require_width(heads: list[TaskHeads], task: int, units: int | None) -> None:
@@ -182,9 +217,16 @@ def _guard_plain_model(model: keras.Model) -> None:
 
     def make_train_function(force: bool = False) -> Any:
         _check_plain_training(model)
+        start_training(model)
         return type(model).make_train_function(model, force)
 
+    @functools.wraps(type(model).fit)
+    def fit(*args: Any, **kwargs: Any) -> Any:
+        with open_task_selected(model):
+            return type(model).fit(model, *args, **kwargs)
+
     _keras.set_untracked(model, "make_train_function", make_train_function)
+    _keras.set_untracked(model, "fit", fit)
 
 
 def _check_plain_training(model: keras.Model) -> None:
@@ -208,4 +250,3 @@ def _check_plain_training(model: keras.Model) -> None:
                     f"Layer '{inner.name}' is called with `training=False`, which turns its "
                     "penalty off in a plain Keras step. " + use_conceptor_model
                 )
-    structure.warn_of_free_weights(model)
