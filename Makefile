@@ -9,8 +9,8 @@ run: .venv/has-examples
 
 # Both backends at once. The JAX run keeps its output back until the other has finished.
 test: .venv/has-test
-	@KERAS_BACKEND=jax $(BIN)/pytest -q -p no:cacheprovider -m "not once" $(ARGS) >.venv/jax.log 2>&1 & jax=$$!; \
-	echo "TensorFlow:"; KERAS_BACKEND=tensorflow $(BIN)/pytest -q $(ARGS); first=$$?; \
+	@KERAS_BACKEND=jax $(BIN)/pytest -q -p no:cacheprovider -m "not tensorflow_only" $(ARGS) >.venv/jax.log 2>&1 & jax=$$!; \
+	echo "TensorFlow:"; KERAS_BACKEND=tensorflow $(BIN)/pytest -q -m "not jax_only" $(ARGS); first=$$?; \
 	wait $$jax; second=$$?; echo "JAX:"; cat .venv/jax.log; \
 	[ $$first -eq 0 ] && [ $$second -eq 0 ]
 

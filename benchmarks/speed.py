@@ -15,19 +15,17 @@ from typing import Any
 import keras
 import numpy as np
 import suites
-from absl import app, flags
 
 import keras_conceptor as kc
 from keras_conceptor import _display, _files
+from keras_conceptor.scenarios.experiment import FLAGS, app, flags
 
-FLAGS = flags.FLAGS
 flags.DEFINE_list("parts", "step,conv,tasks,consolidate,export", "What to measure.")
 flags.DEFINE_integer("rounds", 15, "Turns that each side takes.", lower_bound=1)
 flags.DEFINE_integer("width", 800, "Neurons in each hidden layer.", lower_bound=1)
 flags.DEFINE_integer("examples", 60_000, "Examples to consolidate.", lower_bound=128)
 flags.DEFINE_integer("tasks", 50, "The late task to compare with task 2.", lower_bound=2)
 flags.DEFINE_bool("xla", None, "jit_compile; by default Keras's choice.")
-flags.DEFINE_string("json", None, "Where to write the ratios.")
 
 Ratios = dict[str, float]
 

@@ -10,7 +10,7 @@ import keras_conceptor as kc
 from keras_conceptor.scenarios import experiment
 from keras_conceptor.scenarios.experiment import FLAGS, app, flags
 
-flags.DEFINE_integer("epochs", 8, "Epochs per task.", lower_bound=1)
+flags.DEFINE_integer("epochs", 12, "Epochs per task.", lower_bound=1)
 flags.DEFINE_integer("width", 400, "Neurons in each hidden layer.", lower_bound=1)
 BATCH_SIZE, RATE = 128, 2e-3
 

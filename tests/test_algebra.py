@@ -5,7 +5,7 @@ from numpy.testing import assert_allclose
 from keras_conceptor import Conceptor, Correlation, best_aperture
 from keras_conceptor.algebra.moments import Factored, Layout
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.jax_only
 DIM = 6
 ZERO, ONE = Conceptor(np.zeros((DIM, DIM))), Conceptor(np.eye(DIM))
 

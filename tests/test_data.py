@@ -13,7 +13,7 @@ from PIL import Image
 from keras_conceptor import scenarios
 from keras_conceptor.scenarios import data as datasets
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.tensorflow_only
 X = np.random.default_rng(0).integers(256, size=(12, 4, 5), dtype="uint8")
 Y = np.repeat(np.arange(3, dtype="uint8"), 4)
 PARTS = {"train": (X, Y), "t10k": (X[::2], Y[::2])}

@@ -58,7 +58,7 @@ def test_a_saved_model_serves_every_task_with_tensorflow_alone(model, tmp_path):
     assert size(tmp_path / "served") < 1.1 * size(tmp_path / "plain")
 
 
-@pytest.mark.once
+@pytest.mark.tensorflow_only
 def test_saved_model_cli(model, tmp_path):
     model.export(tmp_path / "served")
     np.save(tmp_path / "x.npy", X)
@@ -83,7 +83,7 @@ np.save("y.npy", keras.saving.load_model("stock.keras")(np.load("x.npy")))
 """
 
 
-@pytest.mark.once
+@pytest.mark.tensorflow_only
 def test_a_stripped_model_loads_without_this_package(model, tmp_path):
     kc.strip(model, 0).save(tmp_path / "stock.keras")
     np.save(tmp_path / "x.npy", X)
@@ -91,7 +91,7 @@ def test_a_stripped_model_loads_without_this_package(model, tmp_path):
     assert_allclose(np.load(tmp_path / "y.npy"), answers(model, X, 0), atol=1e-5)
 
 
-@pytest.mark.once
+@pytest.mark.tensorflow_only
 def test_litert(model, tmp_path):
     from ai_edge_litert.interpreter import Interpreter
 
@@ -101,7 +101,7 @@ def test_litert(model, tmp_path):
     assert_allclose(found, answers(model, X, 0), atol=1e-4)
 
 
-@pytest.mark.once
+@pytest.mark.tensorflow_only
 def test_onnx(model, tmp_path):
     import onnxruntime
 

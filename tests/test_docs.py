@@ -7,7 +7,7 @@ from helpers import ROOT
 
 import keras_conceptor as kc
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.tensorflow_only
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -11,7 +11,7 @@ from helpers import ROOT, python
 
 from keras_conceptor.scenarios import experiment
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.jax_only
 
 
 @pytest.fixture
@@ -42,8 +42,8 @@ def run(tmp_path, digits, monkeypatch):
 
 
 def test_disjoint_mnist_from_the_command_line(tmp_path):
-    command = ["examples/disjoint_mnist.py", "--output", tmp_path, "--epochs=2", "--width=32"]
-    printed = python(*command, KERAS_CONCEPTOR_DATA="sample")
+    command = ["examples/disjoint_mnist.py", "--output", tmp_path, "--epochs=4", "--width=64"]
+    printed = python(*command, KERAS_CONCEPTOR_DATA="sample", KERAS_BACKEND="tensorflow")
     assert "Epoch 2/2" in printed and "conceptor: accuracy (%) on MNIST sample" in printed
     report = json.loads((tmp_path / "disjoint_mnist.json").read_text())
     assert report["conceptor"]["accuracy"] > 80
@@ -74,7 +74,7 @@ def test_one_vs_all_mnist(run):
 
 
 def test_weight_decay(run, capsys, tmp_path):
-    report = run("examples/weight_decay.py", "--width=64", "--epochs=20")
+    report = run("examples/weight_decay.py", "--width=64", "--epochs=80")
     tails = [
         np.mean(report[name]["runs"][0]["column_norms"][-16:])
         for name in ("weight_decay", "no_decay")
@@ -89,5 +89,5 @@ def test_class_incremental_mnist(run):
 
 
 def test_split_cifar100_on_other_images(run):
-    report = run("examples/split_cifar100.py", "--tasks=2", "--epochs=2", "--methods=two_sided")
+    report = run("examples/split_cifar100.py", "--tasks=2", "--epochs=5", "--methods=two_sided")
     assert report["two_sided"]["accuracy"] > 85

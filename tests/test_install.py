@@ -14,7 +14,7 @@ from helpers import ROOT, python
 from packaging.requirements import Requirement
 from test_docs import code_of
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.tensorflow_only
 
 
 def required(name, found):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import (
     METHODS,
+    ROOT,
     answers,
     assert_same,
     block,
@@ -15,6 +16,7 @@ from helpers import (
     learn,
     logits_loss,
     mlp,
+    python,
     snapshot,
     toy,
 )
@@ -213,3 +215,24 @@ def test_backup_and_restore_in_a_plain_model(tmp_path):
     assert len(learn(model, X, Y, epochs=3, callbacks=[backup])["loss"]) == 1
     kc.begin_task(model)
     assert len(fit(model, X, Y, epochs=3)["loss"]) == 3
+
+
+GO_ON = """
+import sys, keras, numpy as np
+from test_saving import X, go_on
+model = keras.saving.load_model(f"{sys.argv[1]}/model.keras")
+np.savez(f"{sys.argv[1]}/there.npz", model(X), *go_on(model))
+"""
+
+
+def test_a_new_tensorflow_process_goes_on_from_a_file_of_either_backend(tmp_path):
+    model = noisy()
+    learn(model, X, Y)
+    fit(model, *toy(1))
+    model.save(tmp_path / "model.keras")
+    python("-c", GO_ON, tmp_path, cwd=ROOT / "tests", KERAS_BACKEND="tensorflow")
+    with np.load(tmp_path / "there.npz") as file:
+        predictions, *state_there = file.values()
+    np.testing.assert_allclose(predictions, answers(model, X), atol=1e-5)
+    if keras.backend.backend() == "tensorflow":
+        assert_same(state_there, go_on(model))

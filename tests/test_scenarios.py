@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from keras_conceptor import scenarios
 from keras_conceptor.scenarios import Dataset, Results
 
-pytestmark = pytest.mark.once
+pytestmark = pytest.mark.jax_only
 IMAGES = np.random.default_rng(0).random((8, 5, 5), "float32")
 DATA = Dataset(IMAGES, np.arange(8) % 4, IMAGES[:4], np.arange(4))
 

@@ -41,7 +41,7 @@ class ConceptorRegularizer(base.Method):
         self,
         gamma: float = 0.1,
         l2: float = 1e-4,
-        num_probes: int = 16,
+        num_probes: int = 8,
         increment_regularizer: Any = None,
     ) -> None:
         super().__init__(l2, increment_regularizer)

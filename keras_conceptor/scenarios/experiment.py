@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import shutil
 import sys
@@ -51,6 +52,7 @@ class Experiment:
     def __init__(self, name: str, default_data: str = "tfds:mnist") -> None:
         self.name, self.output = name, Path(FLAGS.output)
         self.verbose = (1 if sys.stdout.isatty() else 2) if FLAGS.progress else 0
+        logging.getLogger("absl").setLevel(logging.WARNING)  # Exporting is chatty.
         self._scope = _distribute(FLAGS.strategy)
         self.data = _load(FLAGS.data or default_data)
         self.data = self.data.validation() if FLAGS.validate else self.data

@@ -1,0 +1,38 @@
+"""A rival that did not work would flatter the library, so each must beat fine-tuning."""
+
+import dataclasses
+import sys
+
+import keras
+import pytest
+from helpers import ROOT
+
+from keras_conceptor import scenarios
+
+sys.path.append(str(ROOT / "benchmarks"))
+pytestmark = pytest.mark.jax_only
+
+
+def test_each_rival_forgets_less_than_fine_tuning(digits):
+    from rivals import RIVALS
+    from suites import SUITES, mlp
+
+    suite = dataclasses.replace(
+        SUITES["permuted"], make_layers=mlp(32), heads="separate", epochs=4, rate=0.02
+    )
+    old, new = scenarios.permuted(digits, 2)
+    scores = {}
+    for name, setting in {
+        "finetune": 0,
+        "last_layer": 0,
+        "ewc": 100,
+        "lwf": 1,
+        "gpm": 0.95,
+    }.items():
+        keras.utils.set_random_seed(0)
+        learner = RIVALS[name](suite, digits, setting)
+        for task in (old, new):
+            learner.learn(*task.train)
+        scores[name] = scenarios.accuracy(learner.logits(0, old.test[0]), old.test[1])
+    baseline = scores.pop("finetune")
+    assert min(scores.values()) > baseline + 3, (baseline, scores)
