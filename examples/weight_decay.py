@@ -14,9 +14,9 @@ import keras_conceptor as kc
 from keras_conceptor.scenarios import experiment
 from keras_conceptor.scenarios.experiment import FLAGS, app, flags
 
-flags.DEFINE_integer("epochs", 5, "Epochs.", lower_bound=1)
+flags.DEFINE_integer("epochs", 8, "Epochs.", lower_bound=1)
 flags.DEFINE_integer("width", 800, "Neurons in each hidden layer.", lower_bound=1)
-BATCH_SIZE, RATE, L2, APERTURE = 128, 1e-3, 1e-4, 4.0
+BATCH_SIZE, RATE, L2, APERTURE = 128, 2e-3, 5e-4, 4.0
 
 
 def ridge_identity_error(data: kc.scenarios.Dataset) -> float:

@@ -74,7 +74,7 @@ def test_one_vs_all_mnist(run):
 
 
 def test_weight_decay(run, capsys, tmp_path):
-    report = run("examples/weight_decay.py", "--width=64", "--epochs=80")
+    report = run("examples/weight_decay.py", "--width=64", "--epochs=40")
     tails = [
         np.mean(report[name]["runs"][0]["column_norms"][-16:])
         for name in ("weight_decay", "no_decay")
