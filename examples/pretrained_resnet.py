@@ -23,7 +23,7 @@ flags.DEFINE_integer("classes", 10, "Classes per task.", lower_bound=2)
 flags.DEFINE_integer("images", 50, "Training images per class.", lower_bound=1)
 flags.DEFINE_integer("size", 64, "The side to which images are resized.", lower_bound=32)
 flags.DEFINE_integer("epochs", 4, "Epochs per task.", lower_bound=1)
-BATCH_SIZE, RATE = 32, 1e-3
+BATCH_SIZE, RATE = 32, 1e-4
 
 
 def download() -> dict[str, np.ndarray]:
