@@ -19,10 +19,11 @@ def cell(entry: dict[str, Any] | None) -> str:
 
 def main(folder: Path) -> None:
     reports = {path.stem: json.loads(path.read_bytes()) for path in sorted(folder.glob("*.json"))}
+    methods = [each for each in METHODS if any(each in report for report in reports.values())]
     rows = [
-        (name, *(cell(report.get(each)) for each in METHODS)) for name, report in reports.items()
+        (name, *(cell(report.get(each)) for each in methods)) for name, report in reports.items()
     ]
-    print(_display.table(("Benchmark", *METHODS), rows))
+    print(_display.table(("Benchmark", *methods), rows))
 
 
 if __name__ == "__main__":

@@ -44,7 +44,7 @@ def run(tmp_path, digits, monkeypatch):
 def test_disjoint_mnist_from_the_command_line(tmp_path):
     command = ["examples/disjoint_mnist.py", "--output", tmp_path, "--epochs=4", "--width=64"]
     printed = python(*command, KERAS_CONCEPTOR_DATA="sample", KERAS_BACKEND="tensorflow")
-    assert "Epoch 2/2" in printed and "conceptor: accuracy (%) on MNIST sample" in printed
+    assert "Epoch 4/4" in printed and "conceptor: accuracy (%) on MNIST sample" in printed
     report = json.loads((tmp_path / "disjoint_mnist.json").read_text())
     assert report["conceptor"]["accuracy"] > 80
     assert (

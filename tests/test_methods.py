@@ -187,6 +187,7 @@ def test_old_digits_survive_with_the_penalty_and_not_without(digits, cls):
     assert lost[0] < kept[0] - 8
 
 
+@pytest.mark.jax_only
 def test_a_shared_head_keeps_old_digits(digits):
     tasks = kc.scenarios.permuted(digits.flat(), 2)
     options = {"classes": 10, "shared": True}

@@ -20,7 +20,8 @@ def test_each_rival_forgets_less_than_fine_tuning(digits):
     suite = dataclasses.replace(
         SUITES["permuted"], make_layers=mlp(32), heads="separate", epochs=4, rate=0.02
     )
-    old, new = scenarios.permuted(digits, 2)
+    old = scenarios.Task("digit", digits)
+    new = scenarios.Task("ink", digits, lambda x, y: (x, (x.sum(axis=(1, 2)) > 25).astype(int)))
     scores = {}
     for name, setting in {
         "finetune": 0,

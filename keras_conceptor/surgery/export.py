@@ -60,11 +60,16 @@ def _endpoints(
     dense = {layer.name: layer for layer in structure.layers_of(stock, keras.layers.Dense)}
 
     def for_task(task: int) -> Callable[..., Any]:
+        # Made here, not while tracing, when weights cannot be read.
+        calls = {
+            heads.name: _one_head(heads, task, dense[heads.name] if side_by_side else None)
+            for heads in all_heads
+        }
+
         def serve(inputs: Any) -> Any:
             with contextlib.ExitStack() as stack:
-                for heads in all_heads:
-                    call = _one_head(heads, task, dense[heads.name] if side_by_side else None)
-                    stack.enter_context(_keras.overriding(dense[heads.name], "call", call))
+                for name, call in calls.items():
+                    stack.enter_context(_keras.overriding(dense[name], "call", call))
                 return stock(inputs, training=False)
 
         return serve
@@ -79,7 +84,8 @@ def _endpoints(
 
 def _one_head(heads: TaskHeads, task: int, dense: keras.layers.Dense | None) -> Callable[..., Any]:
     if dense is None:
-        return lambda x, **_: keras.ops.matmul(x, heads.head(task)[:-1]) + heads.head(task)[-1]
+        matrix = heads.head(task)
+        return lambda x, **_: keras.ops.matmul(x, matrix[:-1]) + matrix[-1]
     start = sum(heads.head(each).shape[1] for each in tasks_with_heads(heads) if each < task)
     columns = slice(start, start + heads.head(task).shape[1])
     return lambda x, **_: keras.ops.matmul(x, dense.kernel[:, columns]) + dense.bias[columns]
