@@ -21,7 +21,7 @@ from keras_conceptor.scenarios import experiment
 from keras_conceptor.scenarios.experiment import FLAGS, app, flags
 
 flags.DEFINE_string("avalanche", None, "The Python that has avalanche-lib.", required=True)
-flags.DEFINE_list("sides", "two_sided,ewc=10,si=1", "What to run, in turn, with its strength.")
+flags.DEFINE_list("sides", "two_sided,ewc=1000,si=100", "What to run, in turn, with its strength.")
 flags.DEFINE_integer("rows", None, "Train on only this many examples, to choose a strength.")
 
 

@@ -4,6 +4,7 @@ It runs in two environments, so each side imports its own libraries.
 """
 
 import sys
+from typing import Any
 
 import numpy as np
 
@@ -26,7 +27,8 @@ def two_sided(data: list[np.ndarray], orders: list[np.ndarray], seed: int) -> fl
     model.compile(
         keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(RATE, _steps(x))),
         keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        steps_per_execution=32 if keras.backend.backend() == "tensorflow" else 1,
+        steps_per_execution=67,  # Divides the 469 steps of an epoch of MNIST.
+        jit_compile=True,
     )
     for order in orders:
         shuffled = x.take(order, axis=1)
@@ -42,7 +44,7 @@ def avalanche(side: str, data: list[np.ndarray], orders: list[np.ndarray], seed:
     from avalanche.benchmarks.utils import AvalancheDataset
     from avalanche.core import SupervisedPlugin
     from avalanche.training import EWC, SynapticIntelligence
-    from avalanche.training.plugins import EvaluationPlugin
+    from avalanche.training.plugins import EvaluationPlugin, SynapticIntelligencePlugin
     from torch import nn
 
     class CosineDecay(SupervisedPlugin):
@@ -57,6 +59,12 @@ def avalanche(side: str, data: list[np.ndarray], orders: list[np.ndarray], seed:
                 group["lr"] = RATE * (1 + np.cos(np.pi * self.step / _steps(data[0]))) / 2
             self.step += 1
 
+    def copy_weights(model: nn.Module, target: dict[str, Any], excluded: object) -> None:
+        for key, weight in model.named_parameters():
+            target[key].data = weight.detach().flatten().clone()
+
+    # On a CPU, Avalanche's SI keeps views of the weights, not copies, so its penalty is always 0.
+    SynapticIntelligencePlugin.extract_weights = staticmethod(copy_weights)
     torch.manual_seed(seed)
     x, y, x_test, y_test = map(torch.from_numpy, data)
     hidden = [nn.Linear(x.shape[1], WIDTH), nn.ReLU(), nn.Linear(WIDTH, WIDTH), nn.ReLU()]

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import logging
 import os
 import shutil
 import sys
@@ -21,6 +20,7 @@ from keras_conceptor.scenarios.results import Results, plot
 
 app = _checks.optional_module("absl.app", "examples")
 flags = _checks.optional_module("absl.flags", "examples")
+logging = _checks.optional_module("absl.logging", "examples")
 FLAGS = flags.FLAGS
 
 flags.DEFINE_string(
@@ -52,7 +52,7 @@ class Experiment:
     def __init__(self, name: str, default_data: str = "tfds:mnist") -> None:
         self.name, self.output = name, Path(FLAGS.output)
         self.verbose = (1 if sys.stdout.isatty() else 2) if FLAGS.progress else 0
-        logging.getLogger("absl").setLevel(logging.WARNING)  # Exporting is chatty.
+        logging.set_verbosity(logging.WARNING)  # Exporting is chatty.
         self._scope = _distribute(FLAGS.strategy)
         self.data = _load(FLAGS.data or default_data)
         self.data = self.data.validation() if FLAGS.validate else self.data
