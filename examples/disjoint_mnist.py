@@ -22,7 +22,7 @@ def build(inputs: int, classes: int, protected: bool) -> keras.Model:
         model.add(keras.layers.Dense(FLAGS.width, "relu", kernel_regularizer=regularizer))
         if protected:
             model.add(kc.ConceptorMemory(aperture=4.0))
-    model.add(kc.TaskHeads(classes))
+    model.add(kc.TaskHeads(classes, rate_factor=1))
     return model
 
 

@@ -20,7 +20,7 @@ def build(inputs: int, method: Any, aperture: float) -> keras.Model:
     for _ in range(2):
         model.add(keras.layers.Dense(FLAGS.width, "relu", kernel_regularizer=method))
         model.add(kc.ConceptorMemory(aperture))
-    model.add(kc.TaskHeads(1, l2=L2))
+    model.add(kc.TaskHeads(1, l2=L2, rate_factor=1))
     return model
 
 

@@ -26,7 +26,7 @@ def build(inputs: int, classes: int, method: Any) -> keras.Model:
         model.add(keras.layers.Dense(classes, kernel_regularizer=method))
         model.add(kc.ConceptorMemory(aperture=4.0))
     else:
-        model.add(kc.TaskHeads(classes))
+        model.add(kc.TaskHeads(classes, rate_factor=1))
     return model
 
 

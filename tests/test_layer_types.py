@@ -5,7 +5,7 @@ import contextlib
 import keras
 import numpy as np
 import pytest
-from helpers import answers, fit, logits_loss
+from helpers import answers, fit, learn, logits_loss
 from keras import layers
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -181,7 +181,7 @@ def test_batch_normalization_stops_moving_and_looking_at_the_batch():
 
 def transformer(dropout=0.0):
     tokens = keras.Input((None,), dtype="int32")
-    x = layers.Dropout(dropout)(layers.Embedding(10, 16, mask_zero=True)(tokens))
+    x = layers.Dropout(dropout)(layers.Embedding(41, 16, mask_zero=True)(tokens))
     mask = keras.ops.not_equal(tokens, 0)
     x = layers.LayerNormalization()(layers.Add()([x, layers.MultiHeadAttention(2, 8)(x, x)]))
     x = layers.LayerNormalization()(
@@ -206,20 +206,28 @@ def test_padding_and_dropout_do_not_distort_statistics():
 
 
 @pytest.mark.jax_only
-def test_a_transformer_classifier_forgets_less():
-    tokens = np.random.default_rng(0).integers(1, 10, (512, 6))
-    first, second = (tokens == 1).any(axis=1), (tokens > 5).sum(axis=1) > 2
+def test_a_transformer_classifier_keeps_its_first_task():
+    rng = np.random.default_rng(0)
+
+    def reviews(words):
+        """Each word is good or bad, in each task anew, and the majority gives the label."""
+        tone = np.zeros(41)
+        tone[words] = rng.permutation(np.resize([-1, 1], len(words)))
+        tokens = rng.choice(words, (1536, 7))
+        labels = (tone[tokens].sum(axis=1) > 0).astype(int)
+        return (tokens[:1024], labels[:1024]), (tokens[1024:], labels[1024:])
+
+    (old, old_test), (new, new_test) = reviews(np.arange(1, 27)), reviews(np.arange(15, 41))
     scores = {}
-    for gamma in (0.5, 0.0):
+    for gamma in (5.0, 0.0):
         keras.utils.set_random_seed(0)
         trunk = kc.protect(transformer(), kc.TwoSidedRegularizer(gamma), trained=False)
         model = kc.ConceptorSequential([trunk.input, trunk, kc.TaskHeads(2)])
-        model.compile(keras.optimizers.Adam(0.01), logits_loss())
-        fit(model, tokens, first.astype(int), epochs=3)
-        model.consolidate(tokens, verbose=0)
-        fit(model, tokens, second.astype(int), epochs=8)
+        model.compile(keras.optimizers.Adam(0.003), logits_loss())
+        learn(model, *old, epochs=4)
+        fit(model, *new, epochs=4)
         scores[gamma] = [
-            kc.scenarios.accuracy(answers(model, tokens, task), labels)
-            for task, labels in enumerate((first, second))
+            kc.scenarios.accuracy(answers(model, x, task), y)
+            for task, (x, y) in enumerate((old_test, new_test))
         ]
-    assert scores[0.5][0] > scores[0.0][0] + 10 and scores[0.5][1] > 90, scores
+    assert scores[5.0][0] > 99 and scores[5.0][1] > 90 and scores[0.0][0] < 90, scores

@@ -55,6 +55,22 @@ def test_weight_decay_shrinks_the_increment_and_not_the_frozen_part(make):
     assert_allclose(np.array(model.layers[0].kernel), frozen, atol=1e-4)
 
 
+def test_a_head_starts_smaller_and_moves_faster_by_its_rate_factor():
+    x, y = toy()
+    models = []
+    for factor in (1, 4):
+        keras.utils.set_random_seed(0)
+        models.append(kc.ConceptorSequential([keras.Input((6,)), kc.TaskHeads(3, 0, factor)]))
+        models[-1].compile(keras.optimizers.SGD(0.4 / factor), logits_loss())
+    plain, fast = (model.layers[0] for model in models)
+    assert_allclose(4 * fast.head(0), plain.head(0), rtol=1e-5)
+    fast.kernel.assign(np.array(plain.kernel))
+    for model in models:
+        fit(model, x, y)
+    assert_allclose(fast.head(0), plain.head(0), atol=1e-5)
+    assert kc.TaskHeads.from_config(fast.get_config()).rate_factor == 4
+
+
 def test_a_new_task_restarts_the_optimizer():
     model = mlp()
     halve = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)

@@ -97,6 +97,9 @@ class Layout:
         sketch = rows.mT @ (rows @ _test_matrix(self.dim, self.rank))
         return np.concatenate([sketch, np.sum(rows**2, axis=-2)[..., None]], axis=-1)
 
+    def diagonal(self, array: np.ndarray) -> np.ndarray:
+        return np.diagonal(array, 0, -2, -1) if self.rank is None else array[..., -1]
+
     def encode(self, moment: Factored) -> np.ndarray:
         if self.rank is None:
             return moment.dense()

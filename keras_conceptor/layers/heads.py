@@ -27,14 +27,20 @@ class TaskHeads(TaskLayer):
     Args:
         units: The width of a head, unless `begin_task` gives another.
         l2: Weight decay on the open head, bias included.
+        rate_factor: A head starts this many times smaller than a `Dense`, and in a Conceptor model
+            each of its updates is this many times larger. A head that lags makes the trunk rescale
+            and shift its features instead, which old tasks pay for. 1 gives an ordinary head.
     """
 
     _finished: list[HostWeight]
 
-    def __init__(self, units: int, l2: float = 1e-4, **kwargs: Any) -> None:
+    def __init__(
+        self, units: int, l2: float = 1e-4, rate_factor: float = 5.0, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.units = _checks.count("units", units)
         self.l2 = _checks.number("l2", l2)
+        self.rate_factor = _checks.number("rate_factor", rate_factor, positive=True)
         # The widths to build: the open head, the shown head, then each finished one. A task that
         # a trunk finished before it got these heads has width 0.
         _keras.set_untracked(self, "_widths", (self.units, self.units))
@@ -98,7 +104,7 @@ class TaskHeads(TaskLayer):
             return
         else:
             width = units or self.units
-            limit = np.sqrt(6 / (self._input_dim + width))
+            limit = np.sqrt(6 / (self._input_dim + width)) / self.rate_factor
             matrix = self.random_generator().uniform(-limit, limit, (self._input_dim + 1, width))
             matrix[-1] = 0
         self.resize_open_head(matrix.shape[1])
@@ -134,8 +140,8 @@ class TaskHeads(TaskLayer):
         self.set_progress(self.progress)
 
     def get_config(self) -> dict[str, Any]:
-        own = {"units": self.units, "l2": self.l2, "widths": list(self.widths())}
-        return {**super().get_config(), **own}
+        own = {"units": self.units, "l2": self.l2, "rate_factor": self.rate_factor}
+        return {**super().get_config(), **own, "widths": list(self.widths())}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -163,7 +169,9 @@ class TaskHeads(TaskLayer):
         self.kernel = self.add_weight(
             name="kernel",
             shape=(self._input_dim, width),
-            initializer=keras.initializers.GlorotUniform(int(self._seed.value)),
+            initializer=keras.initializers.VarianceScaling(
+                self.rate_factor**-2, "fan_avg", "uniform", int(self._seed.value)
+            ),
             regularizer=lambda kernel: self.keras_loss(self.penalty),
         )
         self.bias = self.add_weight(name="bias", shape=(width,), initializer="zeros")

@@ -39,6 +39,7 @@ class Site:
     - `probes`: as `inputs`, with each input weighted by how much the loss depends on it.
 
     So are `task_weight` and `loss_scale`, the loss of a model that has forgotten a task.
+    `curvature`, `probes` and `loss_scale` include the allowances of `training.allowances`.
     """
 
     def __init__(self, block: Block, method: Method, aperture: float, budget_mb: float) -> None:
@@ -146,9 +147,7 @@ class Site:
 
     def energy(self, name: str) -> np.ndarray:
         """A moment's diagonal."""
-        array = self.host[name].value
-        whole = self.layouts[name].rank is None
-        return np.diagonal(array, 0, -2, -1) if whole else array[..., -1]
+        return self.layouts[name].diagonal(self.host[name].value)
 
     def probe_distribution(self) -> tuple[np.ndarray, Factored]:
         """The mean (as a row) and the covariance of probes, without the bias coordinate."""

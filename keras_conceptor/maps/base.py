@@ -28,6 +28,17 @@ class Rows:
     outputs: np.ndarray
     gradients: np.ndarray
     stands_for: float = 1.0  # How many positions each one represents, if they are a sample.
+    all_gradients: np.ndarray | None = None  # If so, those of every position.
+
+    def shift_effects(self) -> tuple[np.ndarray, np.ndarray]:
+        """By example, the squared effect on the loss of shifting a unit, summed over units.
+
+        In the first the effects at all positions add up before squaring; in the second, after.
+        """
+        each = self.gradients if self.all_gradients is None else self.all_gradients
+        each = each.reshape(-1, *each.shape[-3:])
+        total = each.sum(axis=-2, keepdims=True)
+        return np.einsum("gnpu,gnpu->n", total, total), np.einsum("gnpu,gnpu->n", each, each)
 
 
 def require_plain(layer: keras.Layer) -> None:

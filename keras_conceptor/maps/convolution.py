@@ -63,6 +63,7 @@ class Convolution(LinearMap):
             self._by_group(outputs[(example, *where)][:, :, None]),
             self._by_group(gradients[(example, *where)][:, :, None]),
             stands_for=total / where[0].shape[1],
+            all_gradients=gradients.reshape(len(inputs), total, -1),
         )
 
     def _padded(self, inputs: np.ndarray, grid: tuple[int, ...], reach: np.ndarray) -> np.ndarray:

@@ -12,6 +12,7 @@ import numpy as np
 from keras_conceptor import _checks, _keras
 from keras_conceptor.layers import ConceptorMemory, RidgeHead, TaskHeads
 from keras_conceptor.layers.state import TaskLayer
+from keras_conceptor.maps.convolution import Convolution
 from keras_conceptor.training import statistics, structure, tasks
 
 NEARLY_FULL = 0.9
@@ -152,9 +153,15 @@ def _warn_if_full(model: keras.Model, task: int) -> None:
     sites = structure.sites_of(model)
     # All of an output layer's few units are always in use, and it learns all the same.
     last = None if structure.layers_of(model, TaskHeads) or not sites else sites[-1]
-    for site in sites:
-        quota = float(site.history()[task].mean())
-        if quota > NEARLY_FULL and not (site is last and site.method.side == "output"):
+    quotas = {
+        site: float(site.history()[task].mean())
+        for site in sites
+        if not (site is last and site.method.side == "output")
+    }
+    # Early convolutions fill up at once, and new tasks reuse their filters while others have room.
+    has_room = any(quota <= NEARLY_FULL for quota in quotas.values())
+    for site, quota in quotas.items():
+        if quota > NEARLY_FULL and not (has_room and isinstance(site.linear, Convolution)):
             name = site.linear.layer.name
             remedy = f"Add neurons with `grow(model, '{name}', units)`"
             if site.method.side == "input":

@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_conceptor import _keras
 from keras_conceptor._keras import Tensor
+from keras_conceptor.layers import TaskHeads
 from keras_conceptor.methods import ConceptorAidedBackprop
 from keras_conceptor.training import optimizers, structure
 
@@ -29,7 +30,14 @@ class Split:
             for site in structure.sites_of(model)
             if isinstance(site.method, ConceptorAidedBackprop) and site.linear.kernel.trainable
         ]
+        self._hastened = [
+            (weight, heads.rate_factor)
+            for heads in structure.layers_of(model, TaskHeads)
+            for weight in heads.trainable_weights
+            if heads.rate_factor != 1
+        ]
         self.projected = [weight for site, _ in self._sites for weight, _ in site.pairs]
+        self.projected += [weight for weight, _ in self._hastened]
         if optimizer.use_ema and self._sites:
             raise ValueError(
                 f"Layer '{self._sites[0][0].linear.layer.name}' has ConceptorAidedBackprop, and "
@@ -40,8 +48,8 @@ class Split:
             self.shifted += [(_keras.moving_average(optimizer, w), f) for w, f in self.shifted]
 
     def project(self, before: Reader, after: Reader) -> list[tuple[keras.Variable, Tensor]]:
-        """New values for `projected`, with the part of the update that hits old inputs undone."""
-        values = []
+        """New values for `projected`: a head's update scaled, and CAB's kept off old inputs."""
+        values = [(w, before(w) + factor * (after(w) - before(w))) for w, factor in self._hastened]
         for site, method in self._sites:
             weights = [weight for weight, _ in site.pairs]
             update = site.join([after(weight) - before(weight) for weight in weights], ops)

@@ -15,7 +15,7 @@ from keras_conceptor._keras import Tensor
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.layers.site import Site
 from keras_conceptor.layers.state import State
-from keras_conceptor.training import backend, curvature, structure
+from keras_conceptor.training import allowances, backend, curvature, structure
 from keras_conceptor.training.batches import Batch, Source
 
 # Batches are as large as leaves this many numbers in flight, up to the limit.
@@ -29,7 +29,7 @@ class SiteSums:
     def __init__(self, site: Site) -> None:
         self.site = site
         self.sums = {name: np.zeros(layout.shape) for name, layout in site.layouts.items()}
-        self.sums |= {"rows": np.zeros(()), "loss_scale": np.zeros(())}
+        self.sums |= {"rows": np.zeros(()), "loss_scale": np.zeros(()), "shift": np.zeros(2)}
 
     def add(self, tensors: list[np.ndarray], weights: np.ndarray, rng: np.random.Generator) -> None:
         linear, layouts, sums = self.site.linear, self.site.layouts, self.sums
@@ -49,6 +49,12 @@ class SiteSums:
         sums["outputs"] += layouts["outputs"].of_rows(outputs.reshape(flat))
         sums["curvature"] += layouts["curvature"].of_rows(gradients.reshape(flat))
         sums["rows"] += present.sum() / math.prod(linear.groups)
+        if sensitivity.shape[-1] > 1:
+            sums["shift"] += [each @ weights for each in rows.shift_effects()]
+
+    def coherence(self) -> float:
+        together, apart = self.sums["shift"]
+        return float(together / apart) if together > apart > 0 else 1.0
 
     def means(self, total_weight: float) -> State:
         """Spaces are means over positions. Curvature adds up over them, as the loss does."""
@@ -105,7 +111,9 @@ def gather(
                 f"The activations or gradients of layer '{owner.name}' are NaN or overflow on "
                 "this data. Check the scale of the inputs, and that training did not diverge."
             )
-    return [each.means(total_weight) for each in site_sums], ridge_sums
+    site_means = [each.means(total_weight) for each in site_sums]
+    allowances.apply(model, site_means, [each.coherence() for each in site_sums])
+    return site_means, ridge_sums
 
 
 class _Observer:
