@@ -1,6 +1,6 @@
 """Runs one benchmark for the two-sided method, at its defaults, and for its rivals.
 
-A rival with a setting is first run at each value of its grid on validation data, with seed 0.
+A rival with a setting is first tuned on validation data, with seed 0.
 Results are merged into `--results/BENCHMARK.json`, from which `table.py` makes the docs' table.
 """
 
@@ -14,7 +14,7 @@ from typing import Any
 import keras
 import numpy as np
 from keras import ops
-from rivals import RIVALS, FineTuning
+from rivals import RIVALS, FineTuning, climb
 from suites import SUITES, Suite
 
 import keras_conceptor as kc
@@ -34,10 +34,14 @@ def two_sided(suite: Suite, data: Dataset, seed: int, folder: Path) -> dict[str,
         stock = keras.Sequential([inputs, trunk, keras.layers.Dense(suite.units)])
         model = kc.protect(stock, trained=False)
     else:
-        stack = [inputs, kc.protect(trunk, trained=False), kc.TaskHeads(suite.units)]
+        stack = [
+            inputs,
+            kc.protect(trunk, trained=False),
+            kc.TaskHeads(suite.units, rate_factor=suite.head_rate),
+        ]
         model = kc.ConceptorSequential(stack)
-    model.compile(
-        suite.optimizer(np.mean([len(task.train[1]) for task in tasks[:10]])), suite.loss()
+    suite.compile(
+        model, suite.optimizer(np.mean([len(task.train[1]) for task in tasks[:10]])), suite.loss()
     )
     options: dict[str, Any] = {"epochs": suite.epochs, "batch_size": suite.batch_size}
     result = kc.scenarios.run(
@@ -94,10 +98,8 @@ def joint(suite: Suite, data: Dataset, seed: int, folder: Path) -> dict[str, Any
         is_own = ops.equal(ops.arange(width)[None] // suite.units, labels[:, None] // suite.units)
         return ops.sparse_categorical_crossentropy(labels, ops.where(is_own, logits, -1e9), True)
 
-    model = keras.Sequential(
-        [keras.Input(x.shape[1:]), suite.trunk(data), keras.layers.Dense(width)]
-    )
-    model.compile(suite.optimizer(len(x)), own_head_loss)
+    model = keras.Sequential([keras.Input(x.shape[1:]), suite.trunk(data), suite.head(width)])
+    suite.compile(model, suite.optimizer(len(x)), own_head_loss)
     model.fit(x, y, suite.batch_size, suite.epochs, verbose=0)
     scores = []
     for task, head in zip(tasks, head_of, strict=True):
@@ -105,6 +107,17 @@ def joint(suite: Suite, data: Dataset, seed: int, folder: Path) -> dict[str, Any
         logits = model.predict(x, batch_size=1000, verbose=0)
         scores.append(accuracy(logits[:, head * suite.units : (head + 1) * suite.units], y))
     return {"accuracy": float(np.mean(scores))}
+
+
+def tune(trials: experiment.Experiment, method: str, suite: Suite) -> dict[float, float]:
+    suite = dataclasses.replace(suite, **suite.cheaper)
+
+    def score(value: float) -> float:
+        trial = functools.partial(rival, RIVALS[method], value, suite, trials.data.validation())
+        run = trials.once(f"{method}_{value:g}_validation", trial, 0, {"epochs": suite.epochs})
+        return float(run["accuracy"])
+
+    return climb(RIVALS[method].grid, RIVALS[method].starts, score)
 
 
 def main(_: list[str]) -> None:
@@ -116,14 +129,9 @@ def main(_: list[str]) -> None:
     for method in trials.chosen(["two_sided", "joint", *RIVALS]):
         settings: dict[str, Any] = {"epochs": suite.epochs}
         if method in RIVALS:
-            cls, tried = RIVALS[method], {}
-            for value in cls.grid:
-                trial = functools.partial(rival, cls, value, suite, data.validation())
-                tried[value] = trials.once(f"{method}_{value:g}_validation", trial, 0, settings)[
-                    "accuracy"
-                ]
+            cls, tried = RIVALS[method], tune(trials, method, suite)
             best = max(tried, key=lambda value: tried[value], default=0.0)
-            settings |= {"setting": best, "validation": list(tried.items())} if tried else {}
+            settings |= {"setting": best, "validation": sorted(tried.items())} if tried else {}
             trial = functools.partial(rival, cls, best, suite, data)
         else:
             trial = functools.partial(two_sided if method == "two_sided" else joint, suite, data)

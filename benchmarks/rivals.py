@@ -1,5 +1,6 @@
 """Other ways to learn tasks in turn, on stock Keras layers. Each has at most one setting."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -16,7 +17,9 @@ _SAMPLES = 1000
 class FineTuning:
     """Trains on each task with nothing to hold the old ones."""
 
+    #: The values of the setting, and those at which the search begins.
     grid: tuple[float, ...] = ()
+    starts: tuple[float, ...] = ()
 
     def __init__(self, suite: Suite, data: Dataset, setting: float = 0.0) -> None:
         self.suite, self.setting, self.trunk = suite, setting, suite.trunk(data)
@@ -25,7 +28,7 @@ class FineTuning:
 
     def learn(self, x: np.ndarray, y: np.ndarray) -> None:
         is_shared = self.heads and self.suite.heads == "shared"
-        self.heads.append(self.heads[0] if is_shared else layers.Dense(self.suite.units))
+        self.heads.append(self.heads[0] if is_shared else self.suite.head(self.suite.units))
         self.fit(x, y)
         self.remember(x[self.rng.permutation(len(x))[:_SAMPLES]])
 
@@ -40,7 +43,7 @@ class FineTuning:
         self.train(self.model(), x, y, self.suite.loss())
 
     def train(self, model: keras.Model, x: np.ndarray, y: Any, loss: Any) -> None:
-        model.compile(self.suite.optimizer(len(x)), loss)
+        self.suite.compile(model, self.suite.optimizer(len(x)), loss)
         model.fit(x, y, self.suite.batch_size, self.suite.epochs, verbose=0)
 
     def remember(self, x: np.ndarray) -> None:
@@ -64,7 +67,8 @@ class LastLayer(FineTuning):
 class OnlineEWC(FineTuning):
     """Elastic weight consolidation with one running Fisher diagonal (Schwarz et al., 2018)."""
 
-    grid = (10.0, 100.0, 1000.0, 10000.0)
+    grid = tuple(10.0**power for power in range(10))
+    starts = (100.0, 1e5)  # Accuracy can peak twice.
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -81,16 +85,19 @@ class OnlineEWC(FineTuning):
         return lambda w: self.setting / 2 * ops.sum(fisher * ops.square(w - anchor))
 
     def _fisher(self, weights: list[keras.Variable], x: np.ndarray) -> list[np.ndarray]:
-        """The mean squared gradient of single examples, with labels drawn from the model."""
-        model, logits = self.model(), self.logits(-1, x)
-        if self.suite.units == 1:
-            y = (self.rng.logistic(size=logits.shape) < logits).astype(np.float32)
-        else:
-            y = (logits + self.rng.gumbel(size=logits.shape)).argmax(axis=1)
+        """The mean squared gradient of single examples, expected over the model's own answers.
 
-        def loss(values: list[Tensor], example: Tensor, label: Tensor) -> Tensor:
+        Drawn labels would nearly all be right, and leave a few examples to make the whole sum. A
+        random vector with the covariance of their gradients has the same mean and far less noise.
+        """
+        model, logits = self.model(), self.logits(-1, x)
+        p = np.array(ops.softmax(_with_zero_logit(logits)))
+        y = np.sqrt(p) * self.rng.choice(np.array([-1, 1], np.float32), p.shape)
+        y = (y - p * y.sum(axis=1, keepdims=True))[:, : self.suite.units]
+
+        def loss(values: list[Tensor], example: Tensor, vector: Tensor) -> Tensor:
             with keras.StatelessScope(list(zip(weights, values, strict=True))):
-                return self.suite.loss()(label[None], model(example[None]))
+                return ops.sum(vector * model(example[None]))
 
         values = [ops.convert_to_tensor(weight) for weight in weights]
         sums = [np.zeros(weight.shape, np.float32) for weight in weights]
@@ -105,7 +112,8 @@ class OnlineEWC(FineTuning):
 class LwF(FineTuning):
     """Learning without forgetting (Li and Hoiem, 2016): old heads keep their answers."""
 
-    grid = (0.3, 1.0, 3.0, 10.0)
+    grid = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
+    starts = (1.0,)
     temperature = 2.0
 
     def fit(self, x: np.ndarray, y: np.ndarray) -> None:
@@ -122,8 +130,7 @@ class LwF(FineTuning):
         self.train(model, x, [y, taught], [self.suite.loss(), self._distillation])
 
     def _distillation(self, taught: Tensor, logits: Tensor) -> Tensor:
-        if self.suite.units == 1:
-            taught, logits = (ops.concatenate([z, 0 * z], axis=-1) for z in (taught, logits))
+        taught, logits = _with_zero_logit(taught), _with_zero_logit(logits)
         target = ops.softmax(taught / self.temperature)
         return -self.setting * ops.sum(target * ops.log_softmax(logits / self.temperature), (1, 2))
 
@@ -131,11 +138,12 @@ class LwF(FineTuning):
 class GPM(FineTuning):
     """Gradient projection memory (Saha et al., 2021). The setting is the share of energy kept.
 
-    The bias counts as a weight on a constant input. Adam's finished step is projected, since its
-    scaling would undo a projection of the gradient.
+    The bias counts as a weight on a constant input. The gradient is projected, and so is Adam's
+    finished step, since its scaling undoes part of the first projection.
     """
 
-    grid = (0.9, 0.95, 0.98, 0.995)
+    grid = (0.5, 0.8, 0.9, 0.95, 0.98, 0.995, 0.999)
+    starts = (0.95,)
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -165,27 +173,49 @@ class GPM(FineTuning):
         optimizer = self.suite.optimizer(len(x))
         step = optimizer.apply
         held = [
-            (layer, np.array(_matrix(layer)), self.bases[id(layer)].astype(np.float32))
+            (layer.weights, layer.get_weights(), self.bases[id(layer)].astype(np.float32))
             for layer in self.shared_layers()
             if id(layer) in self.bases
         ]
 
-        def projected_step(*args: Any, **kwargs: Any) -> None:
-            step(*args, **kwargs)
-            for layer, start, basis in held:
-                matrix = _matrix(layer)
-                matrix -= ops.matmul(basis, ops.matmul(basis.T, matrix - start))
-                layer.kernel.assign(ops.reshape(matrix[:-1], layer.kernel.shape))
-                layer.bias.assign(matrix[-1])
+        def free_part(basis: np.ndarray, kernel: Tensor, bias: Tensor) -> list[Tensor]:
+            matrix = ops.concatenate([ops.reshape(kernel, (-1, bias.shape[0])), bias[None]])
+            matrix -= ops.matmul(basis, ops.matmul(basis.T, matrix))
+            return [ops.reshape(matrix[:-1], kernel.shape), matrix[-1]]
+
+        def projected_step(gradients: list[Tensor], variables: Any = None) -> None:
+            by_weight = dict(zip(map(id, model.trainable_weights), gradients, strict=True))
+            for (kernel, bias), _, basis in held:
+                keys = id(kernel), id(bias)
+                free = free_part(basis, *(by_weight[key] for key in keys))
+                by_weight.update(zip(keys, free, strict=True))
+            step(list(by_weight.values()), variables)
+            for (kernel, bias), start, basis in held:
+                free = free_part(basis, kernel - start[0], bias - start[1])
+                kernel.assign(start[0] + free[0])
+                bias.assign(start[1] + free[1])
 
         optimizer.apply = projected_step
-        model.compile(optimizer, loss)
+        self.suite.compile(model, optimizer, loss)
         model.fit(x, y, self.suite.batch_size, self.suite.epochs, verbose=0)
 
 
-def _matrix(layer: keras.Layer) -> Tensor:
-    kernel = ops.reshape(layer.kernel, (-1, layer.bias.shape[0]))
-    return ops.concatenate([kernel, ops.expand_dims(layer.bias, 0)])
+def _with_zero_logit(logits: Tensor) -> Tensor:
+    """A single logit as the two of a softmax."""
+    return ops.concatenate([logits, 0 * logits], axis=-1) if logits.shape[-1] == 1 else logits
+
+
+def climb(
+    grid: Sequence[float], starts: Sequence[float], score: Callable[[float], float]
+) -> dict[float, float]:
+    """Scores `starts`, then both neighbours of the best, until it has none untried."""
+    scores: dict[float, float] = {}
+    untried = list(starts)
+    while untried:
+        scores |= {value: score(value) for value in untried}
+        best = grid.index(max(scores, key=lambda value: scores[value]))
+        untried = [value for value in grid[max(best - 1, 0) : best + 2] if value not in scores]
+    return scores
 
 
 RIVALS: dict[str, type[FineTuning]] = {

@@ -37,3 +37,11 @@ def test_each_rival_forgets_less_than_fine_tuning(digits):
         scores[name] = scenarios.accuracy(learner.logits(0, old.test[0]), old.test[1])
     baseline = scores.pop("finetune")
     assert min(scores.values()) > baseline + 3, (baseline, scores)
+
+
+def test_the_search_ends_on_the_best_peak_and_tries_both_its_neighbours():
+    from rivals import climb
+
+    heights = {1: 5, 2: 6, 3: 2, 4: 3, 5: 7, 6: 9, 7: 8, 8: 1}
+    assert sorted(climb(list(heights), [2, 5], heights.get)) == [2, 4, 5, 6, 7]
+    assert climb([], [], heights.get) == {}
