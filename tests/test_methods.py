@@ -196,3 +196,15 @@ def test_a_shared_head_keeps_old_digits(digits):
         kept = old_and_new_accuracy(method, tasks, **options)
         assert min(kept) > 80
         assert lost[0] < kept[0] - 8
+
+
+def test_the_random_increment_spares_a_layer_whose_normalization_magnifies_it():
+    x = toy(n=256)[0]
+    dense, norm = keras.layers.Dense(8), keras.layers.BatchNormalization(epsilon=1e-8)
+    stock = keras.Sequential([keras.Input((6,)), dense, norm])
+    dense.kernel.assign(np.array(dense.kernel) * [0, 1, 1, 1, 1, 1, 1, 1])
+    norm.moving_variance.assign(np.array([0, 1, 1, 1, 1, 1, 1, 1], "float32"))
+    model = kc.protect(stock)
+    model.consolidate(x, verbose=0)
+    model.begin_task()
+    assert 0 < np.mean((answers(model, x) - answers(stock, x)) ** 2) < 0.01

@@ -29,6 +29,9 @@ NOTICEABLE_PENALTY = 0.01
 DAMPING = 0.02
 # The random increment of silent neurons and of the others, relative to the size of the weights.
 WAKE, STIR = 0.3, 0.01
+# It is scaled down to cost at most this share of what forgetting everything would. A silent filter
+# of a pretrained net can have a normalization behind it that magnifies any noise a hundredfold.
+MAX_START_COST = 0.002
 _GOLDEN_ANGLE = 2.399963
 
 
@@ -77,7 +80,11 @@ class TwoSidedRegularizer(base.Method):
         energy = site.energy("outputs")[..., None, :]
         share = np.where(energy < 1e-3 * energy.mean(), WAKE, STIR)
         size = np.sqrt(np.mean(np.square(site.frozen_matrix())))
-        return share * size * rng.standard_normal(site.matrix_shape)
+        noise = share * size * rng.standard_normal(site.matrix_shape)
+        kernel = np.array(site.frozen_kernel) + site.split(noise, np)[0]
+        cost = float(self._cost(site, ops.convert_to_tensor(kernel, site.frozen_kernel.dtype)))
+        limit = MAX_START_COST * float(site.host["loss_scale"].value)
+        return noise * np.sqrt(limit / cost) if cost > limit else noise
 
     def cache_shapes(self, site: Site) -> base.Shapes:
         linear, inputs = site.linear, site.layouts["probes"]
@@ -120,8 +127,9 @@ class TwoSidedRegularizer(base.Method):
         return cache
 
     def interference(self, site: Site, kernel: Tensor) -> Tensor:
-        if not self.gamma:
-            return 0.0
+        return self.gamma * self._cost(site, kernel) if self.gamma else 0.0
+
+    def _cost(self, site: Site, kernel: Tensor) -> Tensor:
         cache, activate = site.cached(), site.block.activate
         total, old = 0.0, None
         if "probe_bank" in cache:
@@ -132,7 +140,7 @@ class TwoSidedRegularizer(base.Method):
             total = (strong + rest) / probes.shape[-2]
         if "variance_rest" in cache:
             total += self._diagonal_term(site, kernel, old)
-        return self.gamma * total
+        return total
 
     def _diagonal_term(self, site: Site, kernel: Tensor, responses: Tensor | None) -> Tensor:
         """For the input variance that a low-rank memory keeps as a diagonal: weight by weight."""

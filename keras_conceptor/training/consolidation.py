@@ -74,7 +74,7 @@ def consolidate(
             seed=int(layers[0].random_generator().integers(2**30)),
             batch_size=None if batch_size is None else _checks.count("batch_size", batch_size),
             steps=None if steps is None else _checks.count("steps", steps),
-            verbose=bool(verbose),
+            verbose=2 if verbose == 2 else int(bool(verbose)),
         )
     ridges = list(zip(structure.layers_of(model, RidgeHead), ridge_sums, strict=True))
     if before.open is None and any(ridge.has_just_seen(sums) for ridge, sums in ridges):

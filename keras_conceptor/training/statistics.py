@@ -73,7 +73,7 @@ def gather(
     seed: int,
     batch_size: int | None,
     steps: int | None,
-    verbose: bool,
+    verbose: int,
 ) -> tuple[list[State], list[State]]:
     """The mean statistics for each site, and the sums for each `RidgeHead`, over all processes."""
     sites, ridges = structure.sites_of(model), structure.layers_of(model, RidgeHead)
@@ -84,7 +84,7 @@ def gather(
 
     with _failing_together(), np.errstate(over="ignore", invalid="ignore"):
         source = Source(model, x, y, steps, batch_size or _batch_size(model), bool(ridges))
-        bar = keras.utils.Progbar(source.size, unit_name="example", verbose=int(verbose))
+        bar = keras.utils.Progbar(source.size, unit_name="example", verbose=verbose)
         observer, seen = _Observer.of(model), 0
         for batch, tensors, features in observer.watch(source, rng):
             for sums, each in zip(site_sums, tensors, strict=True):
