@@ -126,7 +126,11 @@ def main(_: list[str]) -> None:
     trials = experiment.Experiment(FLAGS.benchmark, suite.data)
     data, path = trials.data, Path(FLAGS.results) / f"{FLAGS.benchmark}.json"
 
-    for method in trials.chosen(["two_sided", "joint", *RIVALS]):
+    untuned = {"two_sided": (two_sided, suite), "joint": (joint, suite)}
+    if suite.head_rate != 1:
+        untuned["joint_plain_head"] = (joint, dataclasses.replace(suite, head_rate=1))
+
+    for method in trials.chosen([*untuned, *RIVALS]):
         settings: dict[str, Any] = {"epochs": suite.epochs}
         if method in RIVALS:
             cls, tried = RIVALS[method], tune(trials, method, suite)
@@ -134,7 +138,7 @@ def main(_: list[str]) -> None:
             settings |= {"setting": best, "validation": sorted(tried.items())} if tried else {}
             trial = functools.partial(rival, cls, best, suite, data)
         else:
-            trial = functools.partial(two_sided if method == "two_sided" else joint, suite, data)
+            trial = functools.partial(*untuned[method], data)
         trials.repeat(method, trial, **settings)
         if not FLAGS.validate and "sample" not in data.name:
             kept = json.loads(path.read_bytes()) if path.exists() else {}
