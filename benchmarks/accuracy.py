@@ -138,7 +138,8 @@ def main(_: list[str]) -> None:
             settings |= {"setting": best, "validation": sorted(tried.items())} if tried else {}
             trial = functools.partial(rival, cls, best, suite, data)
         else:
-            trial = functools.partial(*untuned[method], data)
+            function, variant = untuned[method]
+            trial = functools.partial(function, variant, data)
         trials.repeat(method, trial, **settings)
         if not FLAGS.validate and "sample" not in data.name:
             kept = json.loads(path.read_bytes()) if path.exists() else {}

@@ -139,11 +139,12 @@ class GPM(FineTuning):
     """Gradient projection memory (Saha et al., 2021). The setting is the share of energy kept.
 
     The bias counts as a weight on a constant input. Adam's finished step is projected, since its
-    scaling would undo a projection of the gradient. Projecting both forgets more.
+    scaling would undo a projection of the gradient.
     """
 
     grid = (0.5, 0.8, 0.9, 0.95, 0.98, 0.995, 0.999)
     starts = (0.95,)
+    projects_gradient = False
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -173,27 +174,37 @@ class GPM(FineTuning):
         optimizer = self.suite.optimizer(len(x))
         step = optimizer.apply
         held = [
-            (layer, np.array(_matrix(layer)), self.bases[id(layer)].astype(np.float32))
+            (layer.weights, layer.get_weights(), self.bases[id(layer)].astype(np.float32))
             for layer in self.shared_layers()
             if id(layer) in self.bases
         ]
 
-        def projected_step(*args: Any, **kwargs: Any) -> None:
-            step(*args, **kwargs)
-            for layer, start, basis in held:
-                matrix = _matrix(layer)
-                matrix -= ops.matmul(basis, ops.matmul(basis.T, matrix - start))
-                layer.kernel.assign(ops.reshape(matrix[:-1], layer.kernel.shape))
-                layer.bias.assign(matrix[-1])
+        def free_part(basis: np.ndarray, kernel: Tensor, bias: Tensor) -> list[Tensor]:
+            matrix = ops.concatenate([ops.reshape(kernel, (-1, bias.shape[0])), bias[None]])
+            matrix -= ops.matmul(basis, ops.matmul(basis.T, matrix))
+            return [ops.reshape(matrix[:-1], kernel.shape), matrix[-1]]
+
+        def projected_step(gradients: list[Tensor], variables: Any = None) -> None:
+            by_weight = dict(zip(map(id, model.trainable_weights), gradients, strict=True))
+            for (kernel, bias), _, basis in held if self.projects_gradient else ():
+                keys = id(kernel), id(bias)
+                free = free_part(basis, *(by_weight[key] for key in keys))
+                by_weight.update(zip(keys, free, strict=True))
+            step(list(by_weight.values()), variables)
+            for (kernel, bias), start, basis in held:
+                free = free_part(basis, kernel - start[0], bias - start[1])
+                kernel.assign(start[0] + free[0])
+                bias.assign(start[1] + free[1])
 
         optimizer.apply = projected_step
         self.suite.compile(model, optimizer, loss)
         model.fit(x, y, self.suite.batch_size, self.suite.epochs, verbose=0)
 
 
-def _matrix(layer: keras.Layer) -> Tensor:
-    kernel = ops.reshape(layer.kernel, (-1, layer.bias.shape[0]))
-    return ops.concatenate([kernel, ops.expand_dims(layer.bias, 0)])
+class GradientGPM(GPM):
+    """Projects the gradient too, so that Adam sees only its free part."""
+
+    projects_gradient = True
 
 
 def _with_zero_logit(logits: Tensor) -> Tensor:
@@ -220,4 +231,5 @@ RIVALS: dict[str, type[FineTuning]] = {
     "ewc": OnlineEWC,
     "lwf": LwF,
     "gpm": GPM,
+    "gpm_gradient": GradientGPM,
 }

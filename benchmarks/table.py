@@ -7,23 +7,35 @@ from typing import Any
 
 from keras_conceptor import _display
 
-METHODS = ("two_sided", "joint", "finetune", "last_layer", "ewc", "lwf", "gpm")
+METHODS = (
+    "two_sided",
+    "joint",
+    "joint_plain_head",
+    "finetune",
+    "last_layer",
+    "ewc",
+    "lwf",
+    "gpm",
+    "gpm_gradient",
+)
 
 
 def cell(entry: dict[str, Any] | None) -> str:
     if entry is None:
-        return "not run"
-    spread = "" if entry["std"] is None else f" ± {entry['std']:.2f}"
-    return f"{entry['accuracy']:.2f}{spread} ({len(entry['runs'])})"
+        return ""
+    if entry["std"] is None:
+        return f"{entry['accuracy']:.2f} (1)"
+    return f"{entry['accuracy']:.2f} ± {entry['std']:.2f} ({len(entry['runs'])})"
 
 
 def main(folder: Path) -> None:
     reports = {path.stem: json.loads(path.read_bytes()) for path in sorted(folder.glob("*.json"))}
-    methods = [each for each in METHODS if any(each in report for report in reports.values())]
     rows = [
-        (name, *(cell(report.get(each)) for each in methods)) for name, report in reports.items()
+        (method, *(cell(report.get(method)) for report in reports.values()))
+        for method in METHODS
+        if any(method in report for report in reports.values())
     ]
-    print(_display.table(("Benchmark", *methods), rows))
+    print(_display.table(("Method", *reports), rows))
 
 
 if __name__ == "__main__":
