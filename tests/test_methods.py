@@ -124,6 +124,19 @@ def test_two_sided_is_the_rise_in_loss_of_a_linear_model():
     assert kc.drift(model).total == pytest.approx(rise, rel=0.1)
 
 
+def test_two_sided_pulls_a_dead_unit_back():
+    model = kc.ConceptorSequential([keras.Input((6,)), *block(1, kc.TwoSidedRegularizer())])
+    model.compile(keras.optimizers.SGD(1e-4), "mse")
+    dense, x = model.layers[0], toy()[0]
+    dense.bias.assign(np.ones(1, "float32"))
+    model.consolidate(x, verbose=0)
+    model.begin_task()
+    dense.bias.assign(np.full(1, -12, "float32"))
+    assert not answers(model, x).any()
+    model.train_on_batch(x, np.zeros((len(x), 1)))
+    assert dense.bias[0] > -12 + 1e-5
+
+
 def test_the_memory_holds_the_or_of_each_tasks_conceptor():
     model, inputs, outputs = mlp(), [], []
     for seed, n in ((0, 70), (1, 3)):

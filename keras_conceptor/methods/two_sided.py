@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -32,6 +33,8 @@ WAKE, STIR = 0.3, 0.01
 # It is scaled down to cost at most this share of what forgetting everything would. A silent filter
 # of a pretrained net can have a normalization behind it that magnifies any noise a hundredfold.
 MAX_START_COST = 0.002
+# The slope of the activation is taken over this share of the way from the old response to the new.
+_FIRST_STRETCH = 1 / 16
 _GOLDEN_ANGLE = 2.399963
 
 
@@ -130,11 +133,13 @@ class TwoSidedRegularizer(base.Method):
         return self.gamma * self._cost(site, kernel) if self.gamma else 0.0
 
     def _cost(self, site: Site, kernel: Tensor) -> Tensor:
-        cache, activate = site.cached(), site.block.activate
+        cache = site.cached()
         total, old = 0.0, None
         if "probe_bank" in cache:
             probes, old = _draw(cache, site.clock[1])
-            change = activate(site.respond(probes, kernel, site.linear.bias)) - activate(old)
+            change = _change(
+                site.block.activate, old, site.respond(probes, kernel, site.linear.bias)
+            )
             strong = ops.sum(ops.square(ops.matmul(change, cache["curvature"])))
             rest = ops.sum(ops.square(change) * cache["curvature_rest"])
             total = (strong + rest) / probes.shape[-2]
@@ -156,6 +161,17 @@ class TwoSidedRegularizer(base.Method):
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "gamma": self.gamma, "num_probes": self.num_probes}
+
+
+def _change(activate: Callable[[Tensor], Tensor], old: Tensor, new: Tensor) -> Tensor:
+    """`f(new) - f(old)`, or what the slope at `old` makes of it, whichever is larger.
+
+    A unit that was pushed to where `f` is flat, like a dead ReLU, would have no gradient back.
+    """
+    start = activate(old)
+    true = activate(new) - start
+    straight = (activate(old + _FIRST_STRETCH * (new - old)) - start) / _FIRST_STRETCH
+    return ops.where(ops.abs(straight) > ops.abs(true), straight, true)
 
 
 def _draw(cache: dict[str, Tensor], step: Tensor) -> tuple[Tensor, Tensor]:
