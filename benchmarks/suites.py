@@ -44,7 +44,7 @@ class Suite:
     """`heads` is "separate", "shared", or "largest": separate, but tested with no task id.
 
     `head_rate` is the `rate_factor` of separate heads. Where runs are costly, settings are
-    searched with the fields in `cheaper` replaced, as the two-sided method's defaults were.
+    searched with the fields in `cheaper` replaced.
     """
 
     make_tasks: Callable[[Dataset, int], list[Task]]
@@ -92,19 +92,13 @@ def _permuted(count: int) -> Callable[[Dataset, int], list[Task]]:
 
 SUITES = {
     "one_vs_all": Suite(
-        lambda data, _: scenarios.one_vs_all(data),
-        mlp(400),
-        1,
-        5,
-        2e-3,
-        "largest",
-        cheaper={"make_layers": mlp(200), "epochs": 2},
+        lambda data, _: scenarios.one_vs_all(data), mlp(400), 1, 5, 2e-3, "largest"
     ),
     "disjoint": Suite(_split(2), mlp(400), 5, 8, 2e-3),
     "split": Suite(_split(5), mlp(400), 2, 4, 1e-3),
     "split_fashion": Suite(_split(5), mlp(400), 2, 4, 1e-3, data="tfds:fashion_mnist"),
-    "permuted": Suite(_permuted(10), standardized_mlp, 10, 8, 2e-3, "shared"),
-    "permuted_50": Suite(_permuted(50), standardized_mlp, 10, 2, 2e-3, "shared"),
+    "permuted": Suite(_permuted(10), standardized_mlp, 10, 8, 1e-3, "shared", 64),
+    "permuted_50": Suite(_permuted(50), standardized_mlp, 10, 2, 1e-3, "shared", 64),
     "split_cifar100": Suite(
         _split(10),
         convnet,
