@@ -174,6 +174,18 @@ def test_a_full_layer_learns_again_once_grown(method):
     assert kc.scenarios.accuracy(answers(grown, x, 0), 2 * labels[0] + labels[1]) > old - 2 > 85
 
 
+@pytest.mark.parametrize(("dense", "expected"), [([], 1), ([64], 0)], ids=["alone", "with_room"])
+def test_a_full_convolution_warns_only_if_no_layer_has_room(dense, expected, recwarn):
+    method = kc.ConceptorRegularizer()
+    filters = layers.Conv1D(2, 2, kernel_regularizer=method, name="filters")
+    stack = [keras.Input((3, 2)), filters, kc.ConceptorMemory(aperture=64), layers.Flatten()]
+    stack += [layer for width in dense for layer in block(width, method, None)]
+    model = kc.ConceptorSequential([*stack, kc.TaskHeads(3)])
+    model.consolidate(X.reshape(-1, 3, 2), verbose=0)
+    assert kc.capacity(model)["filters"].quota > 0.99
+    assert sum(each.category is kc.CapacityWarning for each in recwarn) == expected
+
+
 def test_classes_can_be_added_to_a_shared_head():
     rng = np.random.default_rng(0)
     y = rng.integers(4, size=512)
