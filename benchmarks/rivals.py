@@ -112,7 +112,7 @@ class OnlineEWC(FineTuning):
 class LwF(FineTuning):
     """Learning without forgetting (Li and Hoiem, 2016): old heads keep their answers."""
 
-    grid = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
+    grid = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0)
     starts = (1.0,)
     temperature = 2.0
 
@@ -142,7 +142,7 @@ class GPM(FineTuning):
     scaling would undo a projection of the gradient.
     """
 
-    grid = (0.5, 0.8, 0.9, 0.95, 0.98, 0.995, 0.999)
+    grid = (0.1, 0.3, 0.5, 0.8, 0.9, 0.95, 0.98, 0.995, 0.999)
     starts = (0.95,)
     projects_gradient = False
 
