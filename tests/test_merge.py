@@ -29,7 +29,7 @@ from numpy.testing import assert_allclose
 import keras_conceptor as kc
 from keras_conceptor.protection import lineage, structure
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.rehearsal.summary import Summary
+from keras_conceptor.replay.memory import ReplayMemory
 from keras_conceptor.surgery.duplicate import duplicate
 
 TASKS = {name: rival(seed) for seed, name in enumerate(["base", "a", "b", "c"])}
@@ -73,7 +73,7 @@ def mean_of(models):
 
 
 def summary_of(model):
-    return Summary.of(Protection.of(model))
+    return ReplayMemory.of(Protection.of(model))
 
 
 @pytest.fixture(scope="module")

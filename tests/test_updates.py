@@ -11,7 +11,7 @@ from keras import layers
 import keras_conceptor as kc
 from keras_conceptor.algebra import discriminant
 from keras_conceptor.observation import losses
-from keras_conceptor.rehearsal import bank, catching_up, outputs, planning
+from keras_conceptor.replay import bank, catching_up, outputs, planning
 
 pytestmark = pytest.mark.jax_only
 

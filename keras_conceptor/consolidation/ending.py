@@ -27,7 +27,7 @@ from keras_conceptor.protection import (
     transfer,
 )
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.rehearsal import summary
+from keras_conceptor.replay import memory
 from keras_conceptor.training import tasks
 
 # The mock task is close to the worst that a task can do. Real ones do about this share of it.
@@ -124,7 +124,7 @@ def consolidate(
                 counted = summarizing.Task(task.sample, task.rows, share, decay)
                 summarizing.add_task(observer, counted, keep, rng)
         data = (each.moments["inputs"].full_diagonal() for each in task.matrices)
-        room = summary.total_bytes(protection) - summary.stored_bytes(protection)
+        room = memory.total_bytes(protection) - memory.stored_bytes(protection)
         with lineage.recording(protection, share, decay, task.rows, data, room):
             for ridge, sums in ridges:
                 ridge.absorb(sums, weight or 1.0, decay)
@@ -200,7 +200,7 @@ def _close(
                 _absorb_diagonal(layer, variable, task.diagonals, notes.strength, weight, decay)
         Protection.of(model)
         sites = structure.sites_of(model)
-        budget.fit_within(sites, summary.total_bytes(protection) - summary.stored_bytes(protection))
+        budget.fit_within(sites, memory.total_bytes(protection) - memory.stored_bytes(protection))
         for site in sites:
             site.rewind_clock()
             site.strength.assign(1.0)

@@ -17,8 +17,8 @@ from keras_conceptor.observation.losses import OutputLoss
 from keras_conceptor.observation.observer import Observer
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.rehearsal import answers, encoding, features
-from keras_conceptor.rehearsal.summary import SHARE_OF_BUDGET, Kept, Summary, total_bytes
+from keras_conceptor.replay import answers, encoding, features
+from keras_conceptor.replay.memory import SHARE_OF_BUDGET, Kept, ReplayMemory, total_bytes
 
 _COMPONENTS_PER_CLASS, _COMPONENTS_WITH_NO_CLASSES = 8, 64
 _MAX_OUTPUTS, _QUANTILES, _TRIAL_DRAWS = 2**14, 64, 1024
@@ -38,7 +38,7 @@ class Task:
 
 def add_task(observer: Observer, task: Task, keep: int, rng: np.random.Generator) -> None:
     protection, model = observer.protection, observer.model
-    summary, head = Summary.of(protection), int(protection.head_key())
+    summary, head = ReplayMemory.of(protection), int(protection.head_key())
     old_share = task.decay * summary.mass / (task.decay * summary.mass + task.weight)
     summary.mass = task.decay * summary.mass + task.weight
     summary.components = [
@@ -103,7 +103,9 @@ def _can_rehearse(observer: Observer) -> bool:
     )
 
 
-def _note_margins(summary: Summary, observer: Observer, sample: Batch, old_share: float) -> None:
+def _note_margins(
+    summary: ReplayMemory, observer: Observer, sample: Batch, old_share: float
+) -> None:
     model = observer.model
     sample = forward.first_rows(model, sample, 4 * min(forward.batch_size(model), 256))
     found = forward.answers(observer.protection, sample.x)
@@ -155,7 +157,7 @@ def _chosen(
 
 def _classes(
     protection: Protection,
-    summary: Summary,
+    summary: ReplayMemory,
     entries: list[np.ndarray],
     found: answers.Answers,
     labels: np.ndarray,
@@ -178,8 +180,13 @@ def _classes(
 
 
 def _describe(
-    summary: Summary, examples: Examples, labels: np.ndarray, head: int, weight: float, room: float
-) -> tuple[Summary, np.ndarray] | None:
+    summary: ReplayMemory,
+    examples: Examples,
+    labels: np.ndarray,
+    head: int,
+    weight: float,
+    room: float,
+) -> tuple[ReplayMemory, np.ndarray] | None:
     """Adds components. Returns a summary of those alone, and the component of each example."""
     classes, width = np.unique(labels), examples.numbers.shape[1]
     most = (
@@ -201,12 +208,14 @@ def _describe(
         )
     summary.bounds = bounds
     summary.components = mixtures.shrink([*summary.components, *new], room - bounds.nbytes)
-    return (Summary(summary.codes, new, bounds), source) if new and summary.components else None
+    return (
+        (ReplayMemory(summary.codes, new, bounds), source) if new and summary.components else None
+    )
 
 
 def _distance(
     protection: Protection,
-    trial: tuple[Summary, np.ndarray],
+    trial: tuple[ReplayMemory, np.ndarray],
     seen_as: np.ndarray,
     labels: np.ndarray,
     rng: np.random.Generator,

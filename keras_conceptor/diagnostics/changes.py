@@ -14,8 +14,8 @@ from keras_conceptor.observation import forward
 from keras_conceptor.observation.batches import Batch, Source, in_pieces
 from keras_conceptor.observation.losses import OutputLoss
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.rehearsal import answers, encoding, outputs
-from keras_conceptor.rehearsal.summary import Summary
+from keras_conceptor.replay import answers, encoding, outputs
+from keras_conceptor.replay.memory import ReplayMemory
 
 # Draws are made wider than those that training rehearses, which would flatter it.
 _DRAWS, _SPREAD = 2048, 1.6
@@ -91,7 +91,7 @@ def on_inputs(protection: Protection, x: Any) -> Tally:
 
 
 def on_examples(
-    protection: Protection, summary: Summary, examples: Examples, heads: np.ndarray
+    protection: Protection, summary: ReplayMemory, examples: Examples, heads: np.ndarray
 ) -> Tally:
     entries, tally = encoding.decode(protection.model, summary.codes, examples), Tally()
     before, after = (answers.find(protection, entries, last) for last in (True, False))
@@ -106,12 +106,12 @@ def on_examples(
     return tally
 
 
-def on_draws(protection: Protection, summary: Summary, count: int = _DRAWS) -> Tally:
+def on_draws(protection: Protection, summary: ReplayMemory, count: int = _DRAWS) -> Tally:
     examples, marks = summary.draw(summary.masses, count, _SPREAD, np.random.default_rng(0))
     return on_examples(protection, summary, examples, marks[:, 0])
 
 
-def from_rise(protection: Protection, summary: Summary, rise: float) -> float:
+def from_rise(protection: Protection, summary: ReplayMemory, rise: float) -> float:
     """What that rise of the loss would change, if it came from noise on every logit."""
     relative = rise / (protection.notes.unit or 1.0)
     if not summary.margins:

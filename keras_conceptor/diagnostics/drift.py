@@ -10,7 +10,7 @@ from keras_conceptor import _checks, _display
 from keras_conceptor.diagnostics import changes
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.rehearsal.summary import Summary
+from keras_conceptor.replay.memory import ReplayMemory
 
 #: `fit` warns from this share of changed predictions, or of the variance of real numbers.
 LARGE = 0.1
@@ -72,7 +72,7 @@ def drift(model: keras.Model, x: Any = None) -> DriftReport:
     report = DriftReport(
         (name, site.rise() / (site.task_weight or 1)) for name, site in sites.items()
     )
-    summary = Summary.of(protection)
+    summary = ReplayMemory.of(protection)
     if not protection.progress.finished:
         return report
     if x is None and summary.kept is None:
@@ -89,7 +89,7 @@ def drift(model: keras.Model, x: Any = None) -> DriftReport:
 
 
 def estimate(
-    protection: Protection, summary: Summary, rise: float | None = None
+    protection: Protection, summary: ReplayMemory, rise: float | None = None
 ) -> tuple[float, dict[Any, float]]:
     if not summary.components:
         if rise is None:
@@ -104,7 +104,7 @@ def estimate(
 
 def warn_if_large(protection: Protection) -> None:
     if protection.progress.finished and structure.sites_of(protection.model):
-        summary = Summary.of(protection)
+        summary = ReplayMemory.of(protection)
         of_classes = summary.margins or not protection.notes.losses
         if summary.components:
             glance = changes.on_draws(protection, summary, _GLANCE).share()

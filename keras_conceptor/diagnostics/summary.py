@@ -13,7 +13,7 @@ from keras_conceptor.memory.matrix import MatrixSite
 from keras_conceptor.memory.site import Site
 from keras_conceptor.protection import freezing, structure
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.rehearsal import summary as stand_ins
+from keras_conceptor.replay import memory
 
 
 @dataclass(frozen=True)
@@ -86,8 +86,8 @@ def summary(model: keras.Model) -> Summary:
             "solved from all tasks",
             sum(x.nbytes for x in ridge.get_state().values()),
         )
-    rows.examples = stand_ins.kept_count(protection)
-    rows.size_mb = sum(x.size_mb for x in rows) + stand_ins.stored_bytes(protection) / 2**20
+    rows.examples = memory.kept_count(protection)
+    rows.size_mb = sum(x.size_mb for x in rows) + memory.stored_bytes(protection) / 2**20
     return rows
 
 

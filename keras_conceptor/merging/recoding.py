@@ -9,16 +9,18 @@ import numpy as np
 from keras_conceptor.algebra import mixtures
 from keras_conceptor.algebra.mixtures import Component, Examples
 from keras_conceptor.merging.family import Member
-from keras_conceptor.rehearsal import encoding
-from keras_conceptor.rehearsal.encoding import Code
-from keras_conceptor.rehearsal.summary import Kept, Summary
+from keras_conceptor.replay import encoding
+from keras_conceptor.replay.encoding import Code
+from keras_conceptor.replay.memory import Kept, ReplayMemory
 
 _DRAWS = 256
 
 
-def in_one_code(model: keras.Model, summaries: dict[Member, Summary]) -> dict[Member, Summary]:
+def in_one_code(
+    model: keras.Model, summaries: dict[Member, ReplayMemory]
+) -> dict[Member, ReplayMemory]:
     """The summaries that describe inputs, all with the same codes."""
-    usable: dict[Member, Summary] = {}
+    usable: dict[Member, ReplayMemory] = {}
     codes: list[Code] = []
     for member, summary in summaries.items():
         if summary.codes:
@@ -51,7 +53,7 @@ def _form(code: Code) -> Code:
     return {key: each for key, each in code.items() if key not in ("shape", "dtype", "value")}
 
 
-def _recoded(model: keras.Model, summary: Summary, codes: list[Code]) -> Summary:
+def _recoded(model: keras.Model, summary: ReplayMemory, codes: list[Code]) -> ReplayMemory:
     if list(map(_form, summary.codes)) == list(map(_form, codes)):
         return dataclasses.replace(summary, codes=codes)
     rng, numbers = np.random.default_rng(0), []

@@ -14,16 +14,16 @@ from keras_conceptor.merging import recoding
 from keras_conceptor.merging.family import Family, Member
 from keras_conceptor.merging.numbering import Numbering
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.rehearsal import answers, encoding, features
-from keras_conceptor.rehearsal.summary import SHARE_OF_BUDGET, SPREAD, Kept, Summary, total_bytes
+from keras_conceptor.replay import answers, encoding, features
+from keras_conceptor.replay.memory import SHARE_OF_BUDGET, SPREAD, Kept, ReplayMemory, total_bytes
 
-Summaries = dict[Member, Summary]
+Summaries = dict[Member, ReplayMemory]
 
 
-def join(family: Family, numbering: Numbering, merged: Protection) -> Summary:
+def join(family: Family, numbering: Numbering, merged: Protection) -> ReplayMemory:
     """`merged` has its final trunk, through which the classes' Gaussians are carried."""
-    own, shares = {x: Summary.of(x.protection) for x in family.members}, family.shares()
-    result = Summary(mass=family.mass(family.weights), gaussians=_classes(family, own, merged))
+    own, shares = {x: ReplayMemory.of(x.protection) for x in family.members}, family.shares()
+    result = ReplayMemory(mass=family.mass(family.weights), gaussians=_classes(family, own, merged))
     result.distance = float(shares @ [each.distance for each in own.values()])
     result.softness = float(shares @ [each.softness for each in own.values()])
     result.margins = _margins(list(own.values()), shares)
@@ -89,7 +89,7 @@ def _kept(own: Summaries, head: Any) -> Kept | None:
     return Kept(examples[order], marks[order])
 
 
-def _margins(summaries: list[Summary], shares: np.ndarray) -> list[float]:
+def _margins(summaries: list[ReplayMemory], shares: np.ndarray) -> list[float]:
     pairs = [(x.margins, share) for x, share in zip(summaries, shares, strict=True) if x.margins]
     if not pairs:
         return []
@@ -133,5 +133,5 @@ def _classes(family: Family, own: Summaries, merged: Protection) -> Gaussians | 
 
 def know_other_classes(family: Family) -> bool:
     """Whether one of the models has never seen a class that another has."""
-    found = [Summary.of(member.protection).gaussians for member in family.members]
+    found = [ReplayMemory.of(member.protection).gaussians for member in family.members]
     return len({tuple(np.flatnonzero(x.counts)) for x in found if x is not None}) > 1

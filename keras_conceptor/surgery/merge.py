@@ -13,7 +13,7 @@ from keras_conceptor.merging import likeness, numbering, solving, statistics, su
 from keras_conceptor.merging.family import Family, Member
 from keras_conceptor.protection import soundness, structure
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.rehearsal import answers, summary
+from keras_conceptor.replay import answers, memory
 from keras_conceptor.surgery import duplicate
 
 
@@ -122,7 +122,7 @@ def _join_summaries(family: Family, tasks: numbering.Numbering, protection: Prot
 def _settle(protection: Protection) -> None:
     """Leaves the model as `consolidate` does."""
     sites = structure.sites_of(protection.model)
-    budget.fit_within(sites, summary.total_bytes(protection) - summary.stored_bytes(protection))
+    budget.fit_within(sites, memory.total_bytes(protection) - memory.stored_bytes(protection))
     for site in sites:
         site.rewind_clock()
         site.bind()

@@ -14,7 +14,7 @@ from keras_conceptor.layers import ridge
 from keras_conceptor.observation import batches, forward, language, losses
 from keras_conceptor.protection import freezing, lineage, optimizers, soundness, structure
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.rehearsal import planning
+from keras_conceptor.replay import planning
 from keras_conceptor.training import lessons, step, tasks, updates
 from keras_conceptor.training.lessons import Lesson
 

@@ -28,7 +28,7 @@ from two_tasks import quick_compiling, quick_tracing
 import keras_conceptor as kc
 from keras_conceptor.consolidation import summarizing
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.rehearsal import planning
+from keras_conceptor.replay import planning
 
 quick_compiling()
 if keras.backend.backend() == "tensorflow":

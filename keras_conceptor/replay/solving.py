@@ -6,8 +6,8 @@ import keras
 import numpy as np
 
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.rehearsal import answers, encoding
-from keras_conceptor.rehearsal.summary import Summary
+from keras_conceptor.replay import answers, encoding
+from keras_conceptor.replay.memory import ReplayMemory
 
 ROWS = 4096
 # The pull towards the trained weights, as a share of the features' mean square.
@@ -75,7 +75,7 @@ class LeastSquares(Solving):
         weight: float,
     ) -> None:
         super().__init__(protection, every_epoch)
-        summary = Summary.of(protection)
+        summary = ReplayMemory.of(protection)
         rng = np.random.default_rng(protection.progress.consolidations)
         draws = summary.draw(summary.masses, ROWS, 1.0, rng)[0]
         old = encoding.decode(protection.model, summary.codes, draws)

@@ -13,7 +13,7 @@ from keras_conceptor.memory import budget, records
 from keras_conceptor.memory.records import State
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.rehearsal.encoding import Code
+from keras_conceptor.replay.encoding import Code
 
 #: The most of the budget that the summary takes.
 SHARE_OF_BUDGET = 1 / 3
@@ -30,7 +30,7 @@ class Kept:
 
 
 @dataclasses.dataclass
-class Summary:
+class ReplayMemory:
     """All of it is optional: a model may have inputs or outputs that it cannot describe.
 
     Attributes:

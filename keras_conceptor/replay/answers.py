@@ -1,19 +1,20 @@
 """What the model says for finished tasks, now and as it was at the last `consolidate`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from keras_conceptor import _keras
 from keras_conceptor._keras import Tensor
 from keras_conceptor.observation import curvature, forward
 from keras_conceptor.observation.losses import OutputLoss
 from keras_conceptor.observation.observer import noting_inputs
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.rehearsal import encoding
+from keras_conceptor.replay import encoding
 from keras_conceptor.sites import wrappers
 from keras_conceptor.sites.taps import all_of
 
@@ -29,6 +30,8 @@ class Answers:
     scores: list[Any]
     features: Any
     context: Any = None
+    #: For each of the scores, which positions are not padding; `None` if all count.
+    masks: list[Any] = field(default_factory=list)
 
 
 def last_layer(protection: Protection) -> keras.Layer | None:
@@ -68,13 +71,16 @@ def run(protection: Protection, entries: list[Tensor], training: bool = False) -
         outputs = keras.tree.flatten(encoding.call(protection, entries, training))
     pairs = zip(() if protection.heads else losses_of(protection, 0), outputs, strict=False)
     scores = [curvature.scores(loss, output) for loss, output in pairs if loss.family != "none"]
+    pairs = zip(() if protection.heads else losses_of(protection, 0), outputs, strict=False)
+    masks = [_keras.mask_of(output) for loss, output in pairs if loss.family != "none"]
+    masks = [_keras.mask_of(outputs[0])] if protection.heads else masks
     if id(layer) not in features:
-        return Answers(scores, None)
+        return Answers(scores, None, None, masks)
     parts = [ops.cast(features[id(layer)], "float32")]
     for each in hidden:
         if len(parts[0].shape) == len(getattr(features.get(id(each)), "shape", ())) == 2:
             parts.append(ops.matmul(ops.cast(features[id(each)], "float32"), each.kernel))
-    return Answers(scores, parts[0], ops.concatenate(parts, axis=-1))
+    return Answers(scores, parts[0], ops.concatenate(parts, axis=-1), masks)
 
 
 def find(
@@ -88,7 +94,7 @@ def find(
 
     def function(entries: list[Tensor]) -> tuple[Any, ...]:
         answers = run(protection, entries)
-        return answers.scores, answers.features, answers.context
+        return answers.scores, answers.features, answers.context, answers.masks
 
     kinds = [(x.family, x.squashed, x.axis) for x in losses_of(protection, 0)]
     key = (None if protection.heads else kinds, len(protection.notes.growth))

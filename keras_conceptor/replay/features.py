@@ -12,9 +12,9 @@ from keras_conceptor._keras import Tensor
 from keras_conceptor.algebra import discriminant
 from keras_conceptor.algebra.discriminant import Gaussians
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.rehearsal import answers, encoding
-from keras_conceptor.rehearsal.solving import ROWS, Solving
-from keras_conceptor.rehearsal.summary import Summary
+from keras_conceptor.replay import answers, encoding
+from keras_conceptor.replay.memory import ReplayMemory
+from keras_conceptor.replay.solving import ROWS, Solving
 
 # A unit or a direction with this share of the mean variance counts half.
 _FLOOR = 0.1
@@ -42,7 +42,9 @@ def metric(old: Gaussians, dim: int) -> np.ndarray:
 class Carrier:
     """Follows features from the last `consolidate` to now, on new inputs and look-alikes of old."""
 
-    def __init__(self, protection: Protection, summary: Summary, entries: list[np.ndarray]) -> None:
+    def __init__(
+        self, protection: Protection, summary: ReplayMemory, entries: list[np.ndarray]
+    ) -> None:
         self.protection, self.parts = protection, [[each[:ROWS] for each in entries]]
         if summary.components:
             examples = summary.draw(summary.masses, ROWS, 1.4, np.random.default_rng(0))[0]

@@ -13,7 +13,7 @@ from keras_conceptor._keras import Tensor
 from keras_conceptor.memory import guard
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.rehearsal import answers
+from keras_conceptor.replay import answers
 from keras_conceptor.sites.taps import all_of
 
 #: From the model's answers, a slice of each target and the fixed arrays, the mean loss.

@@ -8,9 +8,9 @@ from keras import ops
 from keras_conceptor.algebra import discriminant
 from keras_conceptor.protection import optimizers
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.rehearsal import answers, encoding
-from keras_conceptor.rehearsal.solving import ROWS, Solving
-from keras_conceptor.rehearsal.summary import SPREAD, Summary
+from keras_conceptor.replay import answers, encoding
+from keras_conceptor.replay.memory import SPREAD, ReplayMemory
+from keras_conceptor.replay.solving import ROWS, Solving
 
 # The shares of the new data that a layer gets right if it has learned it, and if it has not.
 _LEARNED, _UNLEARNED = 0.95, 0.5
@@ -47,7 +47,7 @@ class _Softmax(Solving):
 
     def rows(self, spread: float, most: int = ROWS) -> Rows:
         """Of the new data, and of look-alikes that are drawn `spread` times as wide."""
-        protection, summary = self.protection, Summary.of(self.protection)
+        protection, summary = self.protection, ReplayMemory.of(self.protection)
         rng = np.random.default_rng(protection.progress.consolidations)
         draws, marks = summary.draw(self.weights, most, spread, rng)
         new, count = [x[:most] for x in self.entries], min(len(self.labels), most)
@@ -112,7 +112,7 @@ class CatchUp(_Softmax):
             if right <= _UNLEARNED or _lags(rows, kernel, bias):
                 return discriminant.logistic(*rows, len(bias))
         # Draws of words cannot be widened, and biases that are solved on them are no better.
-        if Summary.of(self.protection).components[0].tokens:
+        if ReplayMemory.of(self.protection).components[0].tokens:
             return kernel, bias
         count = min(max(_PER_CLASS * len(bias), _FEWEST), ROWS)
         features, labels, weights = self.rows(SPREAD, count)

@@ -14,11 +14,11 @@ from keras_conceptor.memory import guard
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.protection import optimizers, structure
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.rehearsal import answers, catching_up, encoding, features, outputs, solving
-from keras_conceptor.rehearsal.bank import Rehearsal
-from keras_conceptor.rehearsal.summary import SPREAD, Summary
+from keras_conceptor.replay import answers, catching_up, encoding, features, outputs, solving
+from keras_conceptor.replay.bank import Rehearsal
+from keras_conceptor.replay.memory import SPREAD, ReplayMemory
 
-# Draws further from real inputs than this (see `Summary.distance`) would teach the wrong thing.
+# Draws further from real inputs than this (see `ReplayMemory.distance`) would teach the wrong thing.
 MAX_DISTANCE = 0.13
 # Draws as near as this are as good as the old data, for solving an output layer.
 FAITHFUL_DISTANCE = 0.015
@@ -73,7 +73,7 @@ def is_small_update(protection: Protection, rows: int) -> bool:
 
 def plan(protection: Protection, course: Course | None) -> list[keras.callbacks.Callback]:
     """Makes the model's rehearsal, if it is to have one. Returns callbacks that belong to it."""
-    summary = Summary.of(protection)
+    summary = ReplayMemory.of(protection)
     rehearsal = protection.scratch.pop("rehearsal", None) or Rehearsal(protection)
     methods = [site.method for site in structure.matrices_of(protection.model)]
     gammas = [method.gamma for method in methods if method.weighs_by_loss]
@@ -105,7 +105,7 @@ def plan(protection: Protection, course: Course | None) -> list[keras.callbacks.
     return callbacks
 
 
-def _stand_ins(protection: Protection, summary: Summary, course: Course) -> Examples | None:
+def _stand_ins(protection: Protection, summary: ReplayMemory, course: Course) -> Examples | None:
     """The new inputs, if they are for a new head and every old head had inputs like them."""
     heads = {each.head for each in summary.components}
     if not (protection.heads and heads) or int(protection.head_key()) in heads:
@@ -120,7 +120,9 @@ def _stand_ins(protection: Protection, summary: Summary, course: Course) -> Exam
     return examples if all(mixtures.describes(x, examples.numbers) for x in tasks if x) else None
 
 
-def _class_needs(protection: Protection, summary: Summary, course: Course) -> np.ndarray | None:
+def _class_needs(
+    protection: Protection, summary: ReplayMemory, course: Course
+) -> np.ndarray | None:
     """If the new data has new classes or lacks old ones: the weight with which to rehearse each.
 
     It makes every old class count as much as a usual class of the new data.
@@ -146,7 +148,7 @@ def _class_needs(protection: Protection, summary: Summary, course: Course) -> np
 
 def _hold_outputs(
     rehearsal: Rehearsal,
-    summary: Summary,
+    summary: ReplayMemory,
     course: Course,
     dial: float,
     has_draws: bool,
@@ -204,14 +206,14 @@ def _hold_outputs(
     )
 
 
-def _teaches_labels(protection: Protection, summary: Summary, course: Course) -> bool:
+def _teaches_labels(protection: Protection, summary: ReplayMemory, course: Course) -> bool:
     """Over many small updates the old outputs wear, each a copy of the last. Labels do not."""
     has_labels = course.labels is not None and min(x.label for x in summary.components) >= 0
     is_plain = not (protection.heads or course.is_weighted)
     return has_labels and is_plain and is_small_update(protection, course.rows)
 
 
-def _by_component(summary: Summary, needs: np.ndarray) -> np.ndarray:
+def _by_component(summary: ReplayMemory, needs: np.ndarray) -> np.ndarray:
     labels = np.array([each.label for each in summary.components])
     return summary.masses * needs[labels] / np.bincount(labels, summary.masses)[labels]
 
@@ -244,7 +246,11 @@ def _least_squares(
 
 
 def _softmax_regression(
-    protection: Protection, summary: Summary, course: Course, dial: float, needs: np.ndarray | None
+    protection: Protection,
+    summary: ReplayMemory,
+    course: Course,
+    dial: float,
+    needs: np.ndarray | None,
 ) -> list[keras.callbacks.Callback]:
     assert course.labels is not None
     known = [each.label for each in summary.components]
@@ -261,7 +267,7 @@ def _softmax_regression(
 
 
 def _hold_features(
-    rehearsal: Rehearsal, summary: Summary, course: Course, dial: float
+    rehearsal: Rehearsal, summary: ReplayMemory, course: Course, dial: float
 ) -> list[keras.callbacks.Callback]:
     protection, old = rehearsal.protection, summary.gaussians
     entries = encoding.entries(protection.model, course.sample.x)

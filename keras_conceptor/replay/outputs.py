@@ -9,8 +9,8 @@ from keras_conceptor.observation import curvature
 from keras_conceptor.observation.curvature import TEMPERATURE
 from keras_conceptor.observation.losses import OutputLoss
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.rehearsal import answers
-from keras_conceptor.rehearsal.bank import Objective
+from keras_conceptor.replay import answers
+from keras_conceptor.replay.bank import Objective
 
 Plan = tuple[list[np.ndarray], list[np.ndarray], Objective]
 _NEVER = -1e4
