@@ -8,19 +8,21 @@ from typing import Any
 
 import keras
 from keras.src import ops as inner_ops
-from keras.src.backend.common.masking import get_keras_mask
+from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tensor_attr
 from keras.src.export.export_utils import get_input_signature
 from keras.src.models.functional import Functional, functional_like_constructor
 from keras.src.saving.serialization_lib import ObjectSharingScope
-from keras.src.trainers.data_adapters import get_data_adapter
+from keras.src.trainers.data_adapters import data_adapter_utils, get_data_adapter
 
 Tensor = Any
 
 FunctionalModel = Functional
 data_adapter = get_data_adapter
 input_signature = get_input_signature
-mask_of = get_keras_mask
+mask_of, set_mask = get_keras_mask, set_keras_mask
+#: Whether a JAX loop stacks the batches of one execution into one.
+STACKS_BATCHES = hasattr(data_adapter_utils, "PartialBatchList")
 sharing_objects = ObjectSharingScope
 takes_inputs_and_outputs = functional_like_constructor
 
@@ -302,6 +304,11 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
     if kept is not None and arguments["loss"] is None:
         arguments.update(loss=kept._user_loss, loss_weights=kept._user_loss_weights)
     return arguments
+
+
+def compiled_loss(model: keras.Model) -> keras.Loss | None:
+    """What `compute_loss` calls: the sum of the losses of all outputs."""
+    return getattr(model, "_compile_loss", None)
 
 
 def loss_arguments(loss: keras.Loss) -> dict[str, Any]:

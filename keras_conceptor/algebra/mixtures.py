@@ -1,4 +1,4 @@
-"""A description of inputs as a mixture, from which look-alikes can be drawn.
+"""A description of inputs as a mixture, from which generative replay draws its samples.
 
 An example is a row of numbers and any count of token sequences. Each component has a Gaussian of
 low rank for the numbers, and for each sequence the rate of each token and a histogram of lengths.
@@ -12,12 +12,14 @@ from collections.abc import Mapping
 import numpy as np
 
 RANK = 12
-# A group of fewer examples is not described at all: its description would be the examples.
-MIN_ROWS = 5
+#: No statistic is of fewer examples than this, and each direction of a covariance takes as many.
+MIN_ROWS = 10
+#: A word is named only if this many of a component's texts have it.
+MIN_TEXTS = 3
+#: The token that stands for all rarer words.
+RARE = -1
 # The fewest examples for which a group is given one more component, by whether it has numbers.
-_ROWS_PER_COMPONENT = {True: 40, False: 15}
-# Rows are like a mixture up to this squared shift, over its variance, and this ratio of variances.
-_SHIFT, _STRETCH = 0.004, 1.4
+_ROWS_PER_COMPONENT = {True: 60, False: 40}
 
 Counts = tuple[np.ndarray, np.ndarray]
 
@@ -73,24 +75,46 @@ class Component:
 
 
 def describe(
-    examples: Examples, most: int, head: int, label: int, mass: float
+    examples: Examples, labels: np.ndarray, masses: np.ndarray, most: int, head: int
 ) -> list[tuple[Component, np.ndarray]]:
-    """Up to `most` components, each with the examples that it describes."""
-    if len(examples) < MIN_ROWS:
-        return []
-    rng = np.random.default_rng(0)
-    least = _ROWS_PER_COMPONENT[bool(examples.numbers.size)]
-    groups = _clusters(_coordinates(examples, rng), most, least, rng)
-    return [
-        (_component(examples[rows], head, label, mass * len(rows) / len(examples), rng), rows)
-        for rows in groups
-    ]
+    """Up to `most` components a class, each with the examples that it describes.
+
+    Classes of too few examples are described together, with no label, or else not at all.
+    """
+    _, where, sizes = np.unique(labels, return_inverse=True, return_counts=True)
+    labels = np.where(sizes[where] < MIN_ROWS, -1, labels)
+    rng, least = np.random.default_rng(0), _ROWS_PER_COMPONENT[bool(examples.numbers.size)]
+    order, found = np.argsort(labels, kind="stable"), []
+    for rows in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+        groups = [rows] if len(rows) >= MIN_ROWS else []
+        if most > 1 and len(rows) >= 2 * least:
+            groups = [
+                rows[x] for x in _clusters(_coordinates(examples[rows], rng), most, least, rng)
+            ]
+        for each in groups:
+            kind = (head, int(labels[each[0]]), float(masses[each].sum()))
+            found.append((_component(examples[each], *kind, rng), each))
+    return found
+
+
+def scaled(components: list[Component], factor: float) -> list[Component]:
+    return [dataclasses.replace(each, mass=factor * each.mass) for each in components]
+
+
+def unlabelled(components: list[Component]) -> list[Component]:
+    return [dataclasses.replace(each, label=-1) for each in components]
+
+
+def nbytes(components: list[Component]) -> int:
+    return sum(each.nbytes for each in components)
 
 
 def shrink(components: list[Component], size: float) -> list[Component]:
-    """Merges the most alike within a class, then lowers the rank, until they take `size` bytes."""
-    components, rng = list(components), np.random.default_rng(0)
-    excess = sum(each.nbytes for each in components) - size
+    """Merges the most alike within a class, then lowers the rank, until they take `size` bytes.
+
+    If a mean for each class takes more than that, those are what is left.
+    """
+    rng, excess = np.random.default_rng(0), nbytes(components) - size
     groups: dict[tuple[int, int], list[Component]] = {}
     for each in components:
         groups.setdefault((each.head, each.label), []).append(each)
@@ -101,11 +125,25 @@ def shrink(components: list[Component], size: float) -> list[Component]:
         excess += groups[key][-1].nbytes - first.nbytes - second.nbytes
         best[key] = _nearest_pair(groups[key])
     components = [each for group in groups.values() for each in group]
-    for rank in (RANK, 8, 4, 2):
+    for rank in (RANK, 8, 4, 2, 0):
         cut = [dataclasses.replace(each, factor=each.factor[:rank]) for each in components]
-        if sum(each.nbytes for each in cut) <= size:
-            return cut
-    return []
+        if nbytes(cut) <= size:
+            break
+    return cut
+
+
+def bounds_of(numbers: np.ndarray) -> np.ndarray:
+    """The range of each column that several rows reach, rounded outwards."""
+    places = [MIN_TEXTS - 1, len(numbers) - MIN_TEXTS]
+    return rounded(np.partition(numbers, places, axis=0)[places])
+
+
+def rounded(bounds: np.ndarray) -> np.ndarray:
+    """Outwards, to a power of 2 that is an eighth to a quarter of the range."""
+    span = np.where(bounds[1] > bounds[0], bounds[1] - bounds[0], np.inf)
+    step = np.where(span < np.inf, 2.0 ** np.floor(np.log2(span) - 2), 1.0)
+    outer = np.stack([np.floor(bounds[0] / step), np.ceil(bounds[1] / step)]) * step
+    return np.where(span < np.inf, outer, bounds).astype(np.float32)
 
 
 def draw(
@@ -123,23 +161,14 @@ def draw(
     counts = np.bincount(source, minlength=len(components))
     parts = [each.draw(n, spread, rng) for each, n in zip(components, counts, strict=True) if n]
     order = rng.permutation(count)
-    return Examples.join(parts)[order], source[order]
-
-
-def describes(components: list[Component], numbers: np.ndarray) -> bool:
-    """Whether these rows have the mixture's mean, and its variance along its main directions."""
-    masses = np.array([each.mass for each in components])
-    shares = (masses / masses.sum()).astype(np.float32)
-    mean = shares @ np.array([each.mean for each in components])
-    pairs = zip(shares, components, strict=True)
-    rows = np.vstack([share**0.5 * np.vstack([x.mean - mean, x.factor]) for share, x in pairs])
-    if np.sum((numbers.mean(axis=0) - mean) ** 2) >= _SHIFT * np.sum(rows**2):
-        return False
-    main = _leading(rows, 8, np.random.default_rng(0))
-    variances = np.sum(main.astype(np.float64) ** 2, axis=1)
-    matter = variances > 1e-4 * variances[0]
-    ratios = np.var(numbers @ main[matter].T, axis=0, dtype=np.float64) / variances[matter] ** 2
-    return bool(np.all((ratios < _STRETCH) & (ratios > 1 / _STRETCH)))
+    examples = Examples.join(parts)[order]
+    for index, sequence in enumerate(examples.sequences):  # A rare word is any of the named ones.
+        named = np.unique(np.concatenate([each.tokens[index][0] for each in components]))
+        is_rare = sequence == RARE
+        sequence[is_rare] = rng.choice(
+            named[named > 0] if named.max(initial=0) > 0 else [1], is_rare.sum()
+        )
+    return examples, source[order]
 
 
 def get_state(components: list[Component]) -> dict[str, np.ndarray]:
@@ -190,20 +219,28 @@ def _component(
     examples: Examples, head: int, label: int, mass: float, rng: np.random.Generator
 ) -> Component:
     count, mean = len(examples), examples.numbers.mean(axis=0)
-    factor = _leading((examples.numbers - mean) / count**0.5, min(RANK, count // 2), rng)
+    factor = _leading((examples.numbers - mean) / count**0.5, min(RANK, count // MIN_ROWS), rng)
 
     def rates(values: np.ndarray) -> Counts:
         values, counts = np.unique(values, return_counts=True)
         return values, counts / count
 
-    tokens = [rates(each[each != 0]) for each in examples.sequences]
+    tokens = [rates(_without_rare_words(each)) for each in examples.sequences]
     lengths = [rates(np.count_nonzero(each, axis=1)) for each in examples.sequences]
     return Component(head, label, mass, mean, factor, tokens, lengths)
 
 
+def _without_rare_words(sequences: np.ndarray) -> np.ndarray:
+    """All the tokens but padding."""
+    ordered = np.sort(sequences, axis=1)
+    words, texts = np.unique(ordered[np.diff(ordered, prepend=0) != 0], return_counts=True)
+    tokens = sequences[sequences != 0]
+    return np.where(np.isin(tokens, words[texts >= MIN_TEXTS]), tokens, RARE)
+
+
 def _leading(rows: np.ndarray, rank: int, rng: np.random.Generator) -> np.ndarray:
     """Rows whose outer products give the best approximation of that rank to those of `rows`."""
-    if not rows.size:
+    if not (rows.size and rank):
         return rows[:0]
     if min(rows.shape) > rank + 8:
         sketch = rows @ rng.standard_normal((rows.shape[1], rank + 8), np.float32)
@@ -297,4 +334,5 @@ def _merged(a: Component, b: Component, rng: np.random.Generator) -> Component:
 
     mean = share * a.mean + (1 - share) * b.mean
     counts = (list(map(pooled, x, y)) for x, y in ((a.tokens, b.tokens), (a.lengths, b.lengths)))
-    return Component(a.head, a.label, mass, mean, _leading(rows, RANK, rng), *counts)
+    rank = min(RANK, len(a.factor) + len(b.factor))
+    return Component(a.head, a.label, mass, mean, _leading(rows, rank, rng), *counts)

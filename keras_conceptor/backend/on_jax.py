@@ -10,6 +10,7 @@ import keras
 import numpy as np
 from jax.experimental import multihost_utils
 
+from keras_conceptor import _keras
 from keras_conceptor._keras import Tensor
 
 
@@ -52,6 +53,34 @@ def differentiate_taps(run: Callable[..., Any]) -> Callable[..., Any]:
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     traced = jax.jit(function)
     return lambda *args: jax.device_get(traced(*args))
+
+
+def fed(model: keras.Model, function: Callable[..., Any], feed: Any) -> Callable[..., Any]:
+    def with_extras(data: Any) -> dict[str, Any]:
+        return dict(zip(("shared", "rows"), feed(data), strict=True), data=data)
+
+    def several(batches: Any) -> Any:
+        """Keras hands over those of one execution as a list, or stacked."""
+        if isinstance(batches, list):
+            return type(batches)(map(with_extras, batches))
+        host = keras.tree.map_structure(to_numpy, batches)
+        count = len(jax.tree.leaves(host)[0])
+        extras = [feed(jax.tree.map(lambda x, i=i: x[i], host)) for i in range(count)]
+        shared, rows = jax.tree.map(lambda *each: np.stack(each), *extras)
+        return {"data": batches, "shared": shared, "rows": rows}
+
+    is_stacked = model.steps_per_execution > 1 and _keras.STACKS_BATCHES
+    return lambda state, data: function(state, map(several if is_stacked else with_extras, data))
+
+
+def to_numpy(array: Any) -> np.ndarray | None:
+    if isinstance(array, jax.Array) and not array.is_fully_addressable:
+        return multihost_utils.process_allgather(array, tiled=True)
+    return (
+        None
+        if array is None
+        else np.asarray(array.todense() if hasattr(array, "todense") else array)
+    )
 
 
 def copy(array: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Gradients, compilation and devices on TensorFlow."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,8 @@ import numpy as np
 import tensorflow as tf
 
 from keras_conceptor._keras import Tensor
+
+Feed = Callable[[Any], tuple[Any, Any]]
 
 
 def differentiate_step(
@@ -60,6 +63,44 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         return None if tensor is None else np.asarray(tensor)
 
     return lambda *args: tf.nest.map_structure(dense, traced(*args))
+
+
+def fed(model: keras.Model, function: Callable[..., Any], feed: Feed) -> Callable[..., Any]:
+    """The model's `train_function`, with each batch shown to `feed` on its way to the step.
+
+    `feed(batch)` returns arrays for all devices, and arrays with a row for each example. The step
+    receives `{"data": batch, "shared": the first, "rows": the second}`.
+    """
+
+    def with_extras(data: Any) -> dict[str, Any]:
+        shared, rows = feed(data)
+        first = tf.nest.flatten(data)[0]
+        if isinstance(first, tf.distribute.DistributedValues):
+            ends = np.cumsum([each.shape[0] for each in first.values])[:-1]
+            spread = model.distribute_strategy.experimental_distribute_values_from_function
+            rows = spread(
+                lambda at: keras.tree.map_structure(
+                    lambda x: tf.constant(np.split(x, ends)[at.replica_id_in_sync_group]), rows
+                )
+            )
+        return {"data": data, "shared": shared, "rows": rows}
+
+    def run(iterator: Any) -> Any:
+        batches = list(itertools.islice(iterator, model.steps_per_execution))
+        if not batches:
+            raise StopIteration
+        return function(map(with_extras, batches))
+
+    return run
+
+
+def to_numpy(tensor: Any) -> np.ndarray | None:
+    """A part of a batch, from whatever devices it is on."""
+    if isinstance(tensor, tf.distribute.DistributedValues):
+        return np.concatenate([keras.ops.convert_to_numpy(each) for each in tensor.values])
+    if tensor is None or isinstance(tensor, tf.experimental.Optional):
+        return None
+    return tensor.numpy() if isinstance(tensor, tf.Tensor) else keras.ops.convert_to_numpy(tensor)
 
 
 def copy(array: Tensor) -> Tensor:

@@ -47,6 +47,20 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def fed(model: keras.Model, function: Callable[..., Any], feed: Any) -> Callable[..., Any]:
+    def with_extras(data: Any) -> dict[str, Any]:
+        shared, rows = keras.tree.map_structure(
+            lambda x: keras.ops.convert_to_tensor(np.array(x)), feed(data)
+        )
+        return {"data": data, "shared": shared, "rows": rows}
+
+    return lambda batches: function(map(with_extras, batches))
+
+
+def to_numpy(tensor: Any) -> np.ndarray | None:
+    return None if tensor is None else keras.ops.convert_to_numpy(tensor)
+
+
 def copy(array: Tensor) -> Tensor:
     return array.detach().clone()
 

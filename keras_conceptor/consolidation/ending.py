@@ -8,7 +8,8 @@ import keras
 import numpy as np
 
 from keras_conceptor import _checks, _keras, backend
-from keras_conceptor.consolidation import calibration, fullness, statistics, summarizing
+from keras_conceptor.consolidation import calibration, fullness, privacy, statistics, summarizing
+from keras_conceptor.consolidation.census import Census
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.layers.base import TaskLayer
 from keras_conceptor.memory import budget, guard
@@ -86,6 +87,7 @@ def consolidate(
             "tasks must leave as they are."
         )
     soundness.require_sound(model)
+    tasks.settle(protection)
     size = (
         forward.batch_size(model) if batch_size is None else _checks.count("batch_size", batch_size)
     )
@@ -105,34 +107,35 @@ def consolidate(
         structure.check(model)
         with tasks.open_task_selected(protection):
             alike = Batch.join([b for b in first if b.shapes == first[0].shapes])
-            observer = _observer(protection, forward.first_rows(model, alike, len(alike)))
+            observer = _observer(protection, forward.first_rows(model, alike, len(alike)), keep)
             parts: list[Any] = layers or structure.sites_of(model)
             rng = parts[0].random_generator()
             shown = 2 if verbose == 2 else int(bool(verbose))
             bar = keras.utils.Progbar(source.size, unit_name="example", verbose=shown)
             stream = itertools.chain(first, stream)
             stream = batches.in_pieces(model, stream) if batch_size is None else stream
-            task = statistics.gather(observer, stream, size, rng, bar)
+            census = Census(observer, rng)
+            task = statistics.gather(observer, stream, size, census, bar)
             ridges = list(zip(observer.ridges, task.ridges, strict=True))
             if before.open is None and any(ridge.has_just_seen(sums) for ridge, sums in ridges):
                 raise RuntimeError(
                     "No task is open, and this is the data that was just consolidated: it would "
                     "count twice. If that is meant, call `begin_task` first."
                 )
+            rows_before = protection.notes.rows
             share = _weigh(protection, observer, task, weight, size)
+            privacy.blur_older_format(protection, rows_before)
             if task.sample is not None:
-                counted = summarizing.Task(task.sample, task.rows, share, decay)
-                summarizing.add_task(observer, counted, keep, rng)
+                summarizing.add_task(census, share, decay, keep)
         data = (each.moments["inputs"].full_diagonal() for each in task.matrices)
-        room = memory.total_bytes(protection) - memory.stored_bytes(protection)
-        with lineage.recording(protection, share, decay, task.rows, data, room):
+        with lineage.recording(protection, share, decay, task.rows, data):
             for ridge, sums in ridges:
                 ridge.absorb(sums, weight or 1.0, decay)
             _close(protection, observer, task, share, decay)
     _keras.forget_restored_epoch(model)
 
 
-def _observer(protection: Protection, first: Batch) -> Observer:
+def _observer(protection: Protection, first: Batch, keep: int) -> Observer:
     """Reads the loss, and notes it. A head's real numbers keep the spread that they first had."""
     notes, key = protection.notes, protection.head_key()
     answers = forward.answers(protection, first.x)
@@ -143,7 +146,12 @@ def _observer(protection: Protection, first: Batch) -> Observer:
     notes.losses[key] = list(map(dataclasses.asdict, found))
     specs = (batches.each(_spec, each) for each in (first.x, answers.outputs))
     notes.inputs, notes.outputs = map(keras.saving.serialize_keras_object, specs)
-    return Observer(protection, found, answers.outputs)
+    return Observer(
+        protection,
+        found,
+        answers.outputs,
+        summarizing.is_wanted(protection, found, answers.outputs, keep),
+    )
 
 
 def _spec(array: np.ndarray) -> keras.KerasTensor:
@@ -212,6 +220,8 @@ def _close(
     protection.last_values()
     protection.follow()
     optimizers.note_task_end(model)
+    optimizers.clear_state(model)  # Its momentum points along the last rows.
+    tasks.forget_data(protection)
     fullness.warn_if_full(protection)
 
 

@@ -9,14 +9,16 @@ import keras
 import numpy as np
 
 from keras_conceptor import backend
+from keras_conceptor.algebra.moments import Layout
+from keras_conceptor.consolidation import privacy
+from keras_conceptor.consolidation.census import Census
 from keras_conceptor.layers.ridge import RidgeSums
 from keras_conceptor.memory.matrix import MatrixSite, Statistics
 from keras_conceptor.memory.records import State
 from keras_conceptor.methods.two_sided import DAMPING
-from keras_conceptor.observation.batches import Batch, Reservoir
+from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.observer import Observer
-
-_SAMPLE_ROWS = 2**15
+from keras_conceptor.sites.embedding import Lookup
 
 
 @dataclass
@@ -50,6 +52,10 @@ class MatrixSums:
         self.linear, self.layouts = site.linear, site.layouts
         self.sums = {name: np.zeros(layout.shape) for name, layout in self.layouts.items()}
         self.sums |= {"rows": np.zeros(()), "shift": np.zeros(2)}
+        # For how many rows stand behind each input, and behind the sums that are weighted.
+        self.diagonal = Layout(site.linear.groups, self.layouts["inputs"].dim, 0)
+        self.sums |= {"fourth": np.zeros(self.diagonal.shape), "sensitivity": np.zeros(2)}
+        self.is_exact = not site.method.weighs_by_loss
 
     def add(self, use: tuple[np.ndarray, np.ndarray, np.ndarray], rng: np.random.Generator) -> None:
         linear, layouts, sums = self.linear, self.layouts, self.sums
@@ -68,10 +74,17 @@ class MatrixSums:
         sums["outputs"] += layouts["outputs"].of_rows(outputs.reshape(flat))
         sums["curvature"] += layouts["curvature"].of_rows(gradients.reshape(flat))
         sums["rows"] += present.sum() / math.prod(linear.groups)
+        if not self.is_exact:
+            # An id stands for a row of ones and zeros, which is its own square.
+            squares = (
+                rows.inputs if isinstance(linear, Lookup) else np.square(rows.inputs).clip(0, 1e15)
+            )
+            sums["fourth"] += linear.input_moment(self.diagonal, squares, present)
+            sums["sensitivity"] += [np.sum(sensitivity.astype(np.float64) ** n) for n in (1, 2)]
         if sensitivity.shape[-1] > 1:
             sums["shift"] += [each.sum() for each in rows.shift_effects()]
 
-    def means(self, total_weight: float, loss_scale: float) -> Statistics:
+    def means(self, total_weight: float, loss_scale: float, examples: float) -> Statistics:
         """Spaces are means over positions. Curvature adds up over them, as the loss does.
 
         A change that is the same at every position adds up before it is squared, which pooling
@@ -85,6 +98,13 @@ class MatrixSums:
             name: layout.decode(self.sums.pop(name) / divisors.get(name, rows))
             for name, layout in self.layouts.items()
         }
+        if not self.is_exact:
+            support = (rows * moments["inputs"].full_diagonal()) ** 2 / (
+                self.sums["fourth"][..., 0] + 1e-300
+            )
+            total, squares = self.sums["sensitivity"]
+            weighted = total**2 / (squares or 1) / math.prod(self.linear.groups)
+            moments = privacy.moments(moments, examples, rows, weighted, support)
         return Statistics(moments, loss_scale, float(coherence))
 
 
@@ -92,13 +112,13 @@ def gather(
     observer: Observer,
     source: Iterable[Batch],
     batch_size: int,
-    rng: np.random.Generator,
+    census: Census,
     bar: keras.utils.Progbar,
 ) -> Gathered:
     matrices = [MatrixSums(site) for site in observer.sites]
     ridge_sums = [RidgeSums(ridge) for ridge in observer.ridges]
     squares: dict[int, np.ndarray] = {}
-    reservoir, total_weight = Reservoir(rng, _SAMPLE_ROWS), 0.0
+    reservoir, rng, total_weight = census.inputs, census.rng, 0.0
 
     with failing_together(), np.errstate(over="ignore", invalid="ignore"):
         for batch in source:
@@ -112,7 +132,7 @@ def gather(
             for index, gradient in seen.unseen.items():
                 squares[index] = squares.get(index, 0) + np.square(gradient, dtype=np.float64)
             total_weight += float(batch.row_weights.sum(dtype=np.float64))
-            reservoir.add(batch)
+            census.add(batch, seen.answers)
             if reservoir.seen != bar.target:
                 bar.update(reservoir.seen, finalize=False)
         bar.update(reservoir.seen, finalize=True)
@@ -131,10 +151,13 @@ def gather(
             )
     scale = sum(loss.scale for loss in observer.losses)
     return Gathered(
-        [each.means(total_weight, scale) for each in matrices],
-        {k: _smoothed(each / total_weight, by_id[k], scale) for k, each in squares.items()},
+        [each.means(total_weight, scale, count) for each in matrices],
+        {
+            k: _smoothed(privacy.numbers(each, count) / total_weight, by_id[k], scale)
+            for k, each in squares.items()
+        },
         ridges,
-        reservoir.sample() if observer.sites or squares else None,
+        reservoir.sample()[0] if observer.sites or squares else None,
         float(count),
     )
 

@@ -1,4 +1,4 @@
-"""Adding a task to the summary that stands in for the old data."""
+"""Adding a task to the memory that stands in for the old data."""
 
 import dataclasses
 import math
@@ -8,141 +8,195 @@ import keras
 import numpy as np
 
 from keras_conceptor import backend
-from keras_conceptor.algebra import mixtures
-from keras_conceptor.algebra.discriminant import Gaussians
-from keras_conceptor.algebra.mixtures import Examples
-from keras_conceptor.observation import batches, curvature, forward, losses
+from keras_conceptor.algebra import features, mixtures
+from keras_conceptor.algebra.features import FeatureMixture, Transport
+from keras_conceptor.algebra.mixtures import MIN_ROWS, Examples
+from keras_conceptor.consolidation.census import Census
+from keras_conceptor.layers import RidgeHead
+from keras_conceptor.observation import batches, curvature, forward, heads
 from keras_conceptor.observation.batches import Batch
+from keras_conceptor.observation.labels import Labels
 from keras_conceptor.observation.losses import OutputLoss
 from keras_conceptor.observation.observer import Observer
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.replay import answers, encoding, features
-from keras_conceptor.replay.memory import SHARE_OF_BUDGET, Kept, ReplayMemory, total_bytes
+from keras_conceptor.replay import answers, encoding, samples, tally
+from keras_conceptor.replay.memory import SHARE_OF_BUDGET, Exemplars, ReplayMemory, total_bytes
 
-_COMPONENTS_PER_CLASS, _COMPONENTS_WITH_NO_CLASSES = 8, 64
-_MAX_OUTPUTS, _QUANTILES, _TRIAL_DRAWS = 2**14, 64, 1024
-# Enough of a task to describe it: this many examples of each class, and at least of ten classes.
-_ROWS_PER_CLASS = 1500
-
-
-@dataclasses.dataclass
-class Task:
-    """A sample of a task's data, and how the task counts."""
-
-    sample: Batch
-    rows: float
-    weight: float
-    decay: float
+#: Models with more classes than this, or more outputs for each example, have no replay.
+MAX_CLASSES, MAX_OUTPUTS = 2**14, 2**22
+# The most components for each class, and for all together if there are few classes.
+_PER_CLASS, _IN_ALL = 8, 64
+_QUANTILES, _TRIAL_ROWS, _TRIAL_FLOATS = 64, 2048, 2**23
 
 
-def add_task(observer: Observer, task: Task, keep: int, rng: np.random.Generator) -> None:
-    protection, model = observer.protection, observer.model
-    summary, head = ReplayMemory.of(protection), int(protection.head_key())
-    old_share = task.decay * summary.mass / (task.decay * summary.mass + task.weight)
-    summary.mass = task.decay * summary.mass + task.weight
-    summary.components = [
-        dataclasses.replace(x, mass=task.decay * x.mass) for x in summary.components
-    ]
-    _note_margins(summary, observer, task.sample, old_share)
-    is_wanted = keep or summary.kept or any(site.method.weighs_by_loss for site in observer.sites)
-    is_possible = is_wanted and _can_rehearse(observer)
-    width = max(x.shape[-1] for x in batches.arrays(observer.outputs))
-    sample = task.sample[: _ROWS_PER_CLASS * max(width, 10)]
-    entries = encoding.entries(model, sample.x) if is_possible else None
-    if entries is not None and not summary.codes:
-        summary.codes = encoding.choose(model, entries)
-    if entries is None or not encoding.fits(summary.codes, entries):
-        if keep:
-            raise ValueError(
-                f"Model '{model.name}' cannot rehearse, so `keep` must be 0. That takes one "
-                "process, inputs of one shape, at most one TaskHeads as the last layer, no state "
-                f"between batches, and at most {_MAX_OUTPUTS:,} outputs for each example."
-            )
-        protection.summary = summary.get_state()
-        return
-
-    for code, array in zip(summary.codes, entries, strict=True):  # Texts may have grown longer.
-        if code["kind"] in ("tokens", "follower"):
-            code["shape"] = max(code["shape"], list(array.shape[1:]))
-    examples, found = encoding.encode(summary.codes, entries), answers.find(protection, entries)
-    loss, scores = answers.of_head(protection, found, head)[0]
-    labels = _labels(loss, scores, losses.per_output(model, sample.y, observer.outputs)[0])
-    if keep:
-        summary.kept = _chosen(summary.kept, examples, labels, head, task.weight, keep)
-    if any(site.method.weighs_by_loss for site in observer.sites):
-        room = SHARE_OF_BUDGET * total_bytes(protection)
-        summary.gaussians = _classes(protection, summary, entries, found, labels, task, room / 2)
-        room -= (
-            0
-            if summary.gaussians is None
-            else sum(x.nbytes // 2 for x in vars(summary.gaussians).values())
-        )
-        trial = _describe(summary, examples, labels, head, task.weight, room)
-        if trial is not None:
-            seen_as = scores if found.features is None else found.features
-            distance = _distance(protection, trial, seen_as, labels, rng)
-            summary.distance = old_share * summary.distance + (1 - old_share) * distance
-    protection.summary = summary.get_state()
-
-
-def _can_rehearse(observer: Observer) -> bool:
-    model, heads = observer.model, observer.protection.heads
-    outputs = batches.arrays(observer.outputs)
-    if heads and not (
-        len(heads) == len(outputs) == 1 and outputs[0].shape[-1] == heads[0].widths()[0]
-    ):
-        return False
+def is_wanted(protection: Protection, found: list[OutputLoss], outputs: Any, keep: int) -> bool:
+    """Whether the model is to have a replay memory, and can."""
+    model, layers, outputs = protection.model, protection.heads, batches.arrays(outputs)
+    is_default = any(site.method.weighs_by_loss for site in structure.matrices_of(model))
+    has_one_head = not layers or (
+        len(layers) == len(outputs) == 1 and outputs[0].shape[-1] == layers[0].widths()[0]
+    )
     has_state = any(getattr(x, "stateful", False) for x in structure.layers_of(model, keras.Layer))
     has_fixed_batch = structure.has_graph(model) and model.inputs[0].shape[0]
-    is_small = sum(math.prod(each.shape[1:]) for each in outputs) <= _MAX_OUTPUTS
+    is_small = sum(math.prod(each.shape[1:]) for each in outputs) <= MAX_OUTPUTS and all(
+        x.shape[-1] <= MAX_CLASSES for x in outputs if x.ndim > 1
+    )
     is_alone = len(backend.gather_from_processes(np.zeros(1))) == 1
-    has_loss = any(loss.family != "none" for loss in observer.losses)
     return (
-        is_small and is_alone and has_loss and not (has_state or has_fixed_batch or observer.ridges)
+        bool(is_default or keep or ReplayMemory.of(protection).kept)
+        and has_one_head
+        and is_small
+        and is_alone
+        and any(loss.family != "none" for loss in found)
+        and not (has_state or has_fixed_batch or structure.layers_of(model, RidgeHead))
     )
 
 
-def _note_margins(
-    summary: ReplayMemory, observer: Observer, sample: Batch, old_share: float
-) -> None:
+def add_task(census: Census, weight: float, decay: float, keep: int) -> None:
+    observer = census.observer
+    protection, model = observer.protection, observer.model
+    sample, groups, stands_for = census.inputs.sample()
+    memory = ReplayMemory.of(protection).scaled(decay)
+    old_share = memory.mass / (memory.mass + weight)
+    memory = _with_margins(memory, observer, sample, old_share)
+    entries = encoding.entries(model, sample.x) if observer.with_answers else None
+    codes = memory.codes or (encoding.choose(model, entries) if entries else [])
+    if entries is None or not encoding.fits(codes, entries):
+        if keep:
+            raise ValueError(
+                f"Model '{model.name}' cannot replay, so `keep` must be 0. That takes one process, "
+                "inputs of one shape, at most one TaskHeads as the last layer, no state between "
+                f"batches, and at most {MAX_CLASSES:,} classes and {MAX_OUTPUTS:,} outputs."
+            )
+        protection.summary = memory.replace(mass=memory.mass + weight, is_blurred=True).get_state()
+        return
+    memory = memory.replace(codes=encoding.updated(codes, entries))
+    head, examples = int(protection.head_key()), encoding.encode(memory.codes, entries)
+    room = SHARE_OF_BUDGET * total_bytes(protection)
+    if any(site.method.weighs_by_loss for site in observer.sites):
+        if not protection.heads:
+            memory = _with_features(memory, census, entries, weight, decay)
+        masses = weight * stands_for * sample.row_weights / (stands_for @ sample.row_weights)
+        trial = _described(memory.codes, examples, groups - 1, masses, head, room / 2)
+        if trial.components:
+            distance = _distance(protection, trial, entries, groups - 1, census.rng)
+            memory = _with_inputs(memory, trial).replace(
+                distance=old_share * memory.distance + (1 - old_share) * distance
+            )
+    if not protection.heads:
+        memory = _with_counts(memory, census, weight)
+    if keep:
+        memory = memory.replace(kept=_chosen(memory.kept, examples, groups - 1, head, weight, keep))
+    memory = memory.replace(mass=memory.mass + weight, is_blurred=True)
+    protection.summary = memory.within(room).get_state()
+
+
+def _with_margins(
+    memory: ReplayMemory, observer: Observer, sample: Batch, old_share: float
+) -> ReplayMemory:
     model = observer.model
+    of_classes = [(index, x) for index, x in enumerate(observer.losses) if x.of_classes]
+    if not of_classes or len(sample) < MIN_ROWS:
+        return memory
     sample = forward.first_rows(model, sample, 4 * min(forward.batch_size(model), 256))
-    found = forward.answers(observer.protection, sample.x)
-    for index, loss in enumerate(observer.losses):
-        if loss.of_classes:
-            scores = found.unpadded(index, loss, sample)
-            levels = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
-            new = np.quantile(answers.margins(loss, scores), levels)
-            share = old_share if summary.margins else 0.0
-            weights = np.repeat([share, 1 - share], _QUANTILES)
-            both = np.concatenate([summary.margins or new, new])
-            summary.margins = np.quantile(
-                both, levels, weights=weights, method="inverted_cdf"
-            ).tolist()
-            noise = np.random.default_rng(0).standard_normal(scores[:64].shape, np.float32)
-            softness = float(curvature.rise(loss, scores[:64], scores[:64] + noise).mean())
-            summary.softness = share * summary.softness + (1 - share) * softness
-            return
+    (index, loss), share = of_classes[0], old_share if memory.margins else 0.0
+    scores = forward.answers(observer.protection, sample.x).unpadded(index, loss, sample)
+    levels = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
+    new = np.quantile(answers.margins(loss, scores), levels)
+    both, weights = (
+        np.concatenate([memory.margins or new, new]),
+        np.repeat([share, 1 - share], _QUANTILES),
+    )
+    margins = np.quantile(both, levels, weights=weights, method="inverted_cdf")
+    noise = np.random.default_rng(0).standard_normal(scores[:64].shape, np.float32)
+    softness = float(curvature.rise(loss, scores[:64], scores[:64] + noise).mean())
+    return memory.replace(
+        margins=[float(f"{each:.2g}") for each in margins],
+        softness=share * memory.softness + (1 - share) * softness,
+    )
 
 
-def _labels(loss: OutputLoss, scores: np.ndarray, y: Any) -> np.ndarray:
-    """One class for each example, the given one or else the predicted; -1 if there are none."""
-    width = scores.shape[-1]
-    if scores.ndim != 2 or not (
-        loss.family == "softmax" or (loss.family == "sigmoid" and width == 1)
-    ):
-        return np.full(len(scores), -1)
-    predicted = answers.decisions(loss, scores).ravel()
-    if y is None or y.dtype.kind not in "biuf" or y.size not in (len(scores), scores.size):
-        return predicted
-    given = y.ravel() if y.size == len(scores) else y.argmax(axis=-1)
-    return np.where(np.isin(given, np.arange(max(width, 2))), given, predicted).astype(np.int64)
+def _with_counts(memory: ReplayMemory, census: Census, weight: float) -> ReplayMemory:
+    counts = []
+    for index, (loss, sums) in enumerate(zip(census.losses, census.sums, strict=True)):
+        old = memory.mass * memory.shares(index, len(sums), len(sums))
+        new = weight * sums / (census.totals[index] or 1)
+        counts.append(tally.padded(old, len(new)) + new if loss.of_classes else np.zeros(0))
+    return memory.replace(counts=counts)
+
+
+def _with_features(
+    memory: ReplayMemory, census: Census, entries: list[np.ndarray], weight: float, decay: float
+) -> ReplayMemory:
+    """The old classes move as their features have, and this task's join them."""
+    protection, found = census.observer.protection, {}
+    is_enough = census.inputs.seen >= MIN_ROWS
+    moves = (
+        _moves(protection, memory, entries if is_enough else None)
+        if protection.progress.finished
+        else {}
+    )
+    for index, layer in enumerate(answers.last_layers(protection)):
+        if layer is None or not census.features[index].held:
+            continue
+        batch, groups, stands_for = census.features[index].sample()
+        loss, labels = census.losses[index], groups - 1
+        masses = weight * stands_for * batch.weights / (stands_for @ batch.weights)
+        most, rows = max(_IN_ALL // 2 // len(np.unique(labels)), 2), slice(None if is_enough else 0)
+        mixture = FeatureMixture.of(batch.x[rows], labels[rows], masses[rows], most)
+        if (old := memory.features_of(index, layer)) is not None:
+            old = old if index in memory.features else old.scaled(decay)
+            mixture = old.moved(moves.get(index)).plus(mixture)
+        # A class too small to describe is placed by its own weights, which any copy of the model has.
+        kernel = heads.matrix_of(layer)[:-1]
+        kernel = kernel - kernel.mean(axis=1, keepdims=True) * (loss.family == "softmax")
+        for label in np.setdiff1d(labels, [-1, *(each.label for each in mixture.components)]):
+            own = labels == label
+            level = float(f"{np.mean(batch.x[own] @ kernel[:, label]):.1e}")
+            mixture = mixture.with_class(
+                int(label), float(masses[own].sum()), kernel[:, label], level
+            )
+        if mixture.components:
+            found[index] = mixture
+    return memory.replace(features=found)
+
+
+def _moves(
+    protection: Protection, memory: ReplayMemory, entries: list[np.ndarray] | None
+) -> dict[int, Transport | None]:
+    """By output, how features have moved since the last `consolidate`, on new inputs and samples."""
+    outputs = keras.tree.flatten(keras.saving.deserialize_keras_object(protection.notes.outputs))
+    floats = sum(math.prod(each.shape[1:]) for each in outputs)
+    source = samples.Samples(protection, memory, answers.last_state(protection), floats)
+    parts = [source.spare_block(index).entries for index in range(2 * source.exist)]
+    for start in range(0, min(len(entries[0]), 4 * source.rows), source.rows) if entries else ():
+        parts.append([each[start : start + source.rows] for each in entries or ()])
+    rng, found = np.random.default_rng(0), dict[int, list[Any]]()
+    losses = answers.live(protection, answers.losses_of(protection, 0))
+    for part in parts:
+        old, new = (source.answer(part, weights) for weights in (source.teacher, False))
+        for index, (loss, scores) in enumerate(zip(losses, new.scores, strict=True)):
+            if old.inputs[index] is None or old.inputs[index].shape[:-1] != scores.shape[:-1]:
+                continue
+            labels = Labels.predicted(loss, scores, np.ones(len(scores))).masked(new.masks[index])
+            old_width = len(memory.counts[index]) if memory.counts else labels.width
+            arrays = (old.inputs[index], new.inputs[index], labels.classes(loss) >= old_width)
+            rows = rng.permutation(np.count_nonzero(labels.weights))[:_TRIAL_ROWS]
+            found.setdefault(index, []).append([x[labels.weights > 0][rows] for x in arrays])
+    return {
+        k: Transport.between(*map(np.concatenate, zip(*x, strict=True))) for k, x in found.items()
+    }
 
 
 def _chosen(
-    kept: Kept | None, examples: Examples, labels: np.ndarray, head: int, weight: float, keep: int
-) -> Kept:
+    kept: Exemplars | None,
+    examples: Examples,
+    labels: np.ndarray,
+    head: int,
+    weight: float,
+    keep: int,
+) -> Exemplars:
     """Each task gets places by its weight, and shares them equally among its classes."""
     order = np.argsort(labels, kind="stable")
     rank = np.empty(len(labels))
@@ -152,101 +206,79 @@ def _chosen(
     if kept is not None:
         examples, marks = Examples.join([kept.examples, examples]), np.vstack([kept.marks, marks])
     best = np.argsort(marks[:, 2], kind="stable")[:keep]
-    return Kept(examples[best], marks[best])
+    return Exemplars(examples[best], marks[best])
 
 
-def _classes(
-    protection: Protection,
-    summary: ReplayMemory,
-    entries: list[np.ndarray],
-    found: answers.Answers,
-    labels: np.ndarray,
-    task: Task,
-    room: float,
-) -> Gaussians | None:
-    """If one softmax layer gives the outputs: its classes, the old ones moved as their features."""
-    layer: Any = answers.last_layer(protection)
-    old = summary.gaussians
-    if labels[0] < 0 or not answers.ends_in_last_layer(protection, found) or layer.units < 2:
-        return None
-    dim = found.context.shape[1]
-    if 4 * dim * (dim + layer.units) > room:
-        return None
-    new = Gaussians.of(found.context, labels, layer.units, task.rows)
-    if old is None or old.means.shape[1] != dim:
-        return None if protection.progress.finished else new
-    faded = dataclasses.replace(old, counts=task.decay * old.counts)
-    return features.Carrier(protection, summary, entries).carry(faded)[0].plus(new)
-
-
-def _describe(
-    summary: ReplayMemory,
+def _described(
+    codes: list[encoding.Code],
     examples: Examples,
     labels: np.ndarray,
+    masses: np.ndarray,
     head: int,
-    weight: float,
     room: float,
-) -> tuple[ReplayMemory, np.ndarray] | None:
-    """Adds components. Returns a summary of those alone, and the component of each example."""
-    classes, width = np.unique(labels), examples.numbers.shape[1]
-    most = (
-        _COMPONENTS_PER_CLASS if len(classes) > 2 else _COMPONENTS_WITH_NO_CLASSES // len(classes)
+) -> ReplayMemory:
+    """A memory of this task's inputs alone. Outliers are clipped, and all columns count alike."""
+    if len(examples) < MIN_ROWS:
+        return ReplayMemory()
+    bounds, classes = mixtures.bounds_of(examples.numbers), len(np.unique(labels))
+    span = np.where(bounds[1] > bounds[0], bounds[1] - bounds[0], 1)
+    numbers = np.clip(examples.numbers, *bounds)
+    numbers /= span
+    most = int(min(max(_PER_CLASS, _IN_ALL // classes), room / classes / (8 * len(span) + 1)))
+    found = mixtures.describe(
+        Examples(numbers, examples.sequences),
+        labels if most else 0 * labels - 1,
+        masses,
+        most,
+        head,
     )
-    most = min(most, int(room / len(classes) / (8 * width + 1)))
-    new: list[mixtures.Component] = []
-    source = np.full(len(labels), -1)
-    for label in classes if most else ():
-        rows = np.flatnonzero(labels == label)
-        mass = weight * len(rows) / len(labels)
-        for component, members in mixtures.describe(examples[rows], most, head, int(label), mass):
-            source[rows[members]] = len(new)
-            new.append(component)
-    bounds = np.stack([examples.numbers.min(axis=0), examples.numbers.max(axis=0)])
-    if summary.bounds is not None:
-        bounds = np.stack(
-            [np.minimum(bounds, summary.bounds)[0], np.maximum(bounds, summary.bounds)[1]]
-        )
-    summary.bounds = bounds
-    summary.components = mixtures.shrink([*summary.components, *new], room - bounds.nbytes)
-    return (
-        (ReplayMemory(summary.codes, new, bounds), source) if new and summary.components else None
-    )
+    components = [
+        dataclasses.replace(x, mean=x.mean * span, factor=x.factor * span) for x, _ in found
+    ]
+    return ReplayMemory(codes, components, bounds)
+
+
+def _with_inputs(memory: ReplayMemory, new: ReplayMemory) -> ReplayMemory:
+    both = np.array([each for each in (memory.bounds, new.bounds) if each is not None])
+    bounds = np.stack([both[:, 0].min(axis=0), both[:, 1].max(axis=0)])
+    return memory.replace(components=[*memory.components, *new.components], bounds=bounds)
 
 
 def _distance(
     protection: Protection,
-    trial: tuple[ReplayMemory, np.ndarray],
-    seen_as: np.ndarray,
+    trial: ReplayMemory,
+    entries: list[np.ndarray],
     labels: np.ndarray,
     rng: np.random.Generator,
 ) -> float:
-    """From the features of draws to those of real examples, over that between the groups."""
-    summary, source = trial
-    count = int(np.clip(32 * len(np.unique(labels)), _TRIAL_DRAWS, 8 * _TRIAL_DRAWS))
-    examples, drawn = mixtures.draw(summary.components, summary.masses, count, 1.0, rng)
-    assert summary.bounds is not None
-    np.clip(examples.numbers, *summary.bounds, out=examples.numbers)
-    found = answers.find(protection, encoding.decode(protection.model, summary.codes, examples))
-    fake = found.scores[0] if found.features is None else found.features
-    groups = np.array([each.label for each in summary.components])
-    groups = (
-        np.unique(groups, return_inverse=True)[1]
-        if len(set(groups)) > 1
-        else np.arange(len(groups))
-    )
+    """From the features of samples to those of real examples, over that between the classes.
 
-    def flat(rows: np.ndarray) -> np.ndarray:
-        return rows.reshape(len(rows), -1, rows.shape[-1]).mean(axis=1)[:, :1024]
+    With one class or none, it is over the spread of the real examples.
+    """
+    floats = sum(each[0].size for each in entries)
+    count = int(np.clip(32 * len(np.unique(labels)), _TRIAL_ROWS // 2, 4 * _TRIAL_ROWS))
+    count = max(min(count, _TRIAL_FLOATS // 4 // floats), 16)
+    examples, marks = trial.draw(trial.masses, count, 1.0, rng)
 
-    real = Gaussians.of(
-        flat(seen_as)[source >= 0], groups[source[source >= 0]], groups.max() + 1, 1.0
+    def seen(entries: list[np.ndarray]) -> np.ndarray:
+        found = answers.find(protection, entries, size=min(count, 256))
+        rows = found.scores[0] if found.features is None else found.features
+        return rows.reshape(len(rows), -1, rows.shape[-1]).mean(axis=1)[:, :512].astype(np.float64)
+
+    real, fake = (
+        seen([x[:count] for x in entries]),
+        seen(encoding.decode(protection.model, trial.codes, examples)),
     )
-    other, whitening = (
-        Gaussians.of(flat(fake), groups[drawn], groups.max() + 1, 1.0),
-        real.whitening(),
-    )
-    apart = np.sum(((real.means - other.means) @ whitening) ** 2, axis=1) @ other.counts
-    between = (
-        np.sum(((real.means - real.counts @ real.means) @ whitening) ** 2, axis=1) @ other.counts
-    )
+    labels = np.where(np.isin(labels[:count], marks[:, 1]), labels[:count], -1)
+    classes, sizes = np.unique(labels, return_counts=True)
+    means = np.array([real[labels == each].mean(axis=0) for each in classes])
+    centred = real - means[np.searchsorted(classes, labels)]
+    white = features.whitening(centred.T @ centred / len(real))
+    others = [
+        fake[marks[:, 1] == x].mean(axis=0) if x in marks[:, 1] else mean
+        for x, mean in zip(classes, means, strict=True)
+    ]
+    apart = sizes @ np.sum(((means - others) @ white) ** 2, axis=1)
+    between = sizes @ np.sum(((means - real.mean(axis=0)) @ white) ** 2, axis=1)
+    between = between if len(classes) > 1 else np.sum((centred @ white) ** 2)
     return float(apart / between) if between > 0 else 0.0

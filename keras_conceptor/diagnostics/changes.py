@@ -14,7 +14,7 @@ from keras_conceptor.observation import forward
 from keras_conceptor.observation.batches import Batch, Source, in_pieces
 from keras_conceptor.observation.losses import OutputLoss
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.replay import answers, encoding, outputs
+from keras_conceptor.replay import answers, encoding
 from keras_conceptor.replay.memory import ReplayMemory
 
 # Draws are made wider than those that training rehearses, which would flatter it.
@@ -80,7 +80,7 @@ def on_inputs(protection: Protection, x: Any) -> Tally:
         losses = known or old.read_losses(model)
         live = [(index, loss) for index, loss in enumerate(losses) if loss.family != "none"]
         widths = (
-            outputs.old_widths(protection) if known and not protection.heads else [None] * len(live)
+            answers.old_widths(protection) if known and not protection.heads else [None] * len(live)
         )
         for (index, loss), width in zip(live, widths, strict=True):
             before, after = (each.unpadded(index, loss, batch) for each in (old, new))
@@ -97,7 +97,7 @@ def on_examples(
     before, after = (answers.find(protection, entries, last) for last in (True, False))
     for head in np.unique(heads).tolist():
         old, new = (answers.of_head(protection, x, head, x is before) for x in (before, after))
-        widths = [None] if protection.heads else outputs.old_widths(protection)
+        widths = [None] if protection.heads else answers.old_widths(protection)
         for (loss, first), (_, second), width in zip(old, new, widths, strict=True):
             rows = heads == head
             tally.add(

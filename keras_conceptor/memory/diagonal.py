@@ -33,17 +33,12 @@ class DiagonalSite(Site):
         if not remembers:
             return 0.0
         change = ops.square(ops.subtract(self.weights[0], self.frozen[0]))
-        return self.method.gamma * self.strength * ops.sum(change * self.cache["curvature"])
+        return self.method.gamma * self.scale() * ops.sum(change * self.cache["curvature"])
 
     def absorb(self, statistics: np.ndarray, weight: float, decay: float) -> None:
-        live, old = self.live_values(), decay * self.curvature
-        self.curvature = np.asarray(old + weight * statistics, np.float32)
-        offset = []
-        if self.task_weight and weight < 1:
-            share = old / np.maximum(self.curvature, 1e-30)
-            offset = [np.asarray((1 - weight) * share * (self.centre()[0] - live[0]))]
+        self.curvature = np.asarray(decay * self.curvature + weight * statistics, np.float32)
         self.task_weight = decay * self.task_weight + weight
-        self.settle(live, offset)
+        self.settle(self.live_values(), [])
 
     def rise(self) -> float:
         if not self.anchor:

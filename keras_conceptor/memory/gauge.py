@@ -5,28 +5,18 @@ from collections.abc import Mapping
 import numpy as np
 from keras import ops
 
-from keras_conceptor.algebra.moments import Factored, Moment
+from keras_conceptor.algebra import features
+from keras_conceptor.algebra.moments import Moment
 from keras_conceptor.sites.blocks import Block
 
 _PROBES = 512
-
-
-def probe_distribution(moment: Moment) -> tuple[np.ndarray, Factored]:
-    """The mean (as a row) and the covariance of inputs that end in the constant 1, without it."""
-    moment = moment.factored()
-    total = moment.full_diagonal()[..., -1:]
-    total = np.where(total > 0, total, 1)
-    factor = moment.factor / np.sqrt(total[..., None])
-    factor, constant = factor[..., :-1, :], factor[..., -1:, :]
-    mean = factor @ constant.mT
-    return mean.mT, Factored(factor - mean @ constant, moment.diagonal[..., :-1] / total)
 
 
 def rise(block: Block, moments: Mapping[str, Moment], old: np.ndarray, new: np.ndarray) -> float:
     """`½ E[Δᵀ G Δ]` between two matrices, on probes other than those that training minimizes."""
     if np.array_equal(old, new):
         return 0.0
-    mean, spread = probe_distribution(moments["probes"])
+    mean, spread = features.gaussian(moments["probes"])
     dim = block.linear.input_dim
     if spread.rank:
         rng = np.random.default_rng(0)

@@ -29,11 +29,17 @@ class Step:
         gradients: By the `id` of a weight, the penalty's gradient, until an optimizer takes it.
         values: By `id`, the values of variables that a stateless step cannot read directly.
         shown: By the `id` of a term, the value to show in `model.losses`, if any.
+        scale: The factor on penalties that are in the units of the loss.
+        own_scale: The factor on the gradient of the step's own loss, if there is one.
+        extras: What came with the batch: see `training.session`.
     """
 
     gradients: dict[int, Tensor]
     values: dict[int, Tensor]
     shown: dict[int, Tensor]
+    scale: Tensor = 1.0
+    own_scale: Tensor | None = None
+    extras: Any = None
 
 
 current_step: contextvars.ContextVar[Step | None] = contextvars.ContextVar("step", default=None)

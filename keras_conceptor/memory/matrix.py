@@ -23,9 +23,6 @@ DEFAULT_BUDGET_MB = 32.0
 INPUT_SIDE, OUTPUT_SIDE = ("inputs", "probes"), ("outputs", "curvature")
 # Room for the spectra that `capacity` plots. It is fixed, so that a model does not grow with them.
 HISTORY_TASKS, HISTORY_POINTS = 16, 128
-# A small task's rows miss directions that its other inputs use. With no ridge, the centre of the
-# sum would go far along those, and serve neither task.
-_SHRINKAGE = 16.0
 _PROBES, _INCREMENT, _ADAPTER = 1, 2, 3
 
 
@@ -194,19 +191,8 @@ class MatrixSite(Site):
 
     def absorb(self, statistics: Statistics, weight: float, decay: float) -> None:
         """Adding the moments is the OR of their conceptors."""
-        live, offset = self.live_values(), []
-        if self.task_weight and weight < 0.9 and self.method.weighs_by_loss:
-            # Training counted the task in full. The sum counts it less, so its minimum lies back.
-            terms = [
-                self.quadratic(self.moments, decay),
-                self.quadratic(statistics.moments, weight),
-            ]
-            back = self.frozen_matrix() - self.join(live)
-            ridge = _SHRINKAGE * weight**2 / (decay * self.task_weight + weight)
-            way = quadratics.centre(terms, [back, 0 * back], 0 * back, ridge=ridge)
-            offset = self.split((1 - weight) * way)
         self.add(statistics, weight, decay)
-        self.settle(live, offset)
+        self.settle(self.live_values(), [])
         self.record_spectrum()
 
     def add(self, statistics: Statistics, weight: float, decay: float) -> None:

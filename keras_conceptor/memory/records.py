@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from keras_conceptor.algebra.moments import Factored, Layout, Moment, Whole
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 #: Its arrays are shared between copies, so nothing may write into them.
 State = dict[str, np.ndarray]

@@ -12,6 +12,9 @@ from keras_conceptor.memory import guard
 from keras_conceptor.memory.progress import Ledger
 from keras_conceptor.memory.records import State
 
+# TensorFlow keeps int32 variables on the host, where an XLA step on a GPU cannot read them.
+_COUNTER = "int64" if keras.backend.backend() == "tensorflow" else "int32"
+
 
 class Site:
     """One weight, or a kernel with its bias, however often the model uses it.
@@ -19,7 +22,7 @@ class Site:
     Attributes:
         method: The `methods.Method` that protects it.
         anchor: The weights at the last `consolidate`; none before the first.
-        offset: From there to the centre of the penalty, if the two differ.
+        offset: From there to the centre of the penalty. Only files of format 2 have one.
         frozen: That centre, as variables: the frozen part of each weight.
         cache: What else a step reads. It is derived from the statistics when training starts.
         task_weight: The sum of the weights of all finished tasks.
@@ -39,8 +42,8 @@ class Site:
         self.cache: dict[str, keras.Variable] = {}
         self.task_weight, self.allowance, self.is_stale = 0.0, 1.0, False
         # A seed and the number of steps taken. Keras would not save a SeedGenerator.
-        self.clock = self._variable("clock", np.array([seed, 0]), "int")
-        #: The scale of the open task's loss, relative to that of the statistics.
+        self.clock = self._variable("clock", np.array([seed, 0]), _COUNTER)
+        #: What the penalty counts beside replay, which guards the same tasks.
         self.strength = self._variable("strength", np.ones(()))
 
     @property
@@ -84,6 +87,13 @@ class Site:
             found.sites = [site for site in found.sites if site is not self]
             if not found.sites:
                 found.release()
+
+    def scale(self) -> Tensor:
+        """What the penalty counts in the step that is running."""
+        step = guard.current_step.get()
+        return self.strength.value * ops.cast(
+            1.0 if step is None else step.scale, self.strength.dtype
+        )
 
     def live_values(self) -> list[np.ndarray]:
         return [np.array(weight) for weight in self.weights]

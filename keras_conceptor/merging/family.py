@@ -8,7 +8,6 @@ from typing import Self
 import numpy as np
 
 from keras_conceptor.layers import RidgeHead
-from keras_conceptor.memory import records
 from keras_conceptor.memory.matrix import MatrixSite
 from keras_conceptor.memory.records import State
 from keras_conceptor.protection import lineage, structure
@@ -33,18 +32,6 @@ class Memory:
         raise NotImplementedError
 
 
-class Packed(Memory):
-    """What a model kept of its earlier self."""
-
-    def __init__(self, array: np.ndarray) -> None:
-        self.array, self._state = array, records.unpack(array)
-        super().__init__(self._state["history"], float(self._state["unit"]))
-        self.growth = int(self._state["growth"])
-
-    def sums(self, key: str) -> State:
-        return records.part(f"{key}.", self._state)
-
-
 class Member(Memory):
     """One of the models. `label` is what errors call it."""
 
@@ -60,13 +47,6 @@ class Member(Memory):
             return lineage.ridge_sums(self.ridges[key])
         site = self.sites.get(key)
         return lineage.sums_of(site) if site is not None and site.task_weight else {}
-
-    def earlier_self(self) -> Packed | None:
-        """Its sums before its last task, if it kept them and has the same shape as then."""
-        if (array := self.protection.lineage.get("before")) is None:
-            return None
-        found = Packed(array)
-        return found if found.growth == len(self.protection.notes.growth) else None
 
     def matrix(self, key: str) -> MatrixSite:
         site = self.sites[key]
@@ -118,9 +98,6 @@ class Family:
         given = [ranked[rank] for rank in sorted(ranked)]
         members = [x for x in given if not any(x.stamps < other.stamps for other in given)]
         ancestors: list[Memory] = [x for x in (base, *given) if x and x not in members]
-        for earlier in filter(None, (each.earlier_self() for each in members)):
-            if all(earlier.stamps != each.stamps for each in ancestors):
-                ancestors.append(earlier)
         weights = {
             stamp: max(each.weights.get(stamp, 0.0) for each in members)
             for member in members

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_conceptor.memory.progress import Progress
-from keras_conceptor.merging.family import Family, Member, Packed
+from keras_conceptor.merging.family import Family, Member
 from keras_conceptor.protection.state import Protection
 
 
@@ -100,8 +100,5 @@ def _carry_lineage(family: Family, numbering: Numbering, merged: Protection) -> 
         for member in family.members
         for stamp, task in member.tasks.items()
     }
-    merged.lineage = {**merged.lineage, "history": np.array(list(rows.values()), np.float64)}
-    # Of earlier sums, those of the base serve best if yet another of its copies is to be merged.
-    kept = [each for each in family.ancestors if isinstance(each, Packed)]
-    if kept:
-        merged.lineage["before"] = min(kept, key=lambda each: len(each.stamps)).array
+    origin = {key: each for key, each in merged.lineage.items() if key == "origin"}
+    merged.lineage = {**origin, "history": np.array(list(rows.values()), np.float64)}

@@ -11,7 +11,7 @@ from keras_conceptor.algebra.mixtures import Component, Examples
 from keras_conceptor.merging.family import Member
 from keras_conceptor.replay import encoding
 from keras_conceptor.replay.encoding import Code
-from keras_conceptor.replay.memory import Kept, ReplayMemory
+from keras_conceptor.replay.memory import Exemplars, ReplayMemory
 
 _DRAWS = 256
 
@@ -41,16 +41,31 @@ def _common(a: Code, b: Code) -> Code | None:
     kinds = {a["kind"], b["kind"]}
     if "numbers" in kinds:
         floats = next(each for each in (a, b) if each["kind"] == "numbers")
-        return floats if a["shape"] == b["shape"] else None
+        # What holds of one model's columns need not hold of another's.
+        own = {
+            k: x
+            for k, x in floats.items()
+            if k in ("kind", "dtype", "shape") or a.get(k) == b.get(k)
+        }
+        return own if a["shape"] == b["shape"] else None
     code = {**a, "shape": max(a["shape"], b["shape"])}
     if kinds == {"bag"} or _form(a) == _form(b):
         return code
     markers = {key: a[key] if a.get(key, 0) == b.get(key, -1) else 0 for key in ("first", "last")}
-    return {"kind": "tokens", "shape": code["shape"], "dtype": a["dtype"], **markers}
+    front = bool(a.get("front") and b.get("front"))
+    return {
+        "kind": "tokens",
+        "shape": code["shape"],
+        "dtype": a["dtype"],
+        "front": front,
+        **markers,
+    }
 
 
 def _form(code: Code) -> Code:
-    return {key: each for key, each in code.items() if key not in ("shape", "dtype", "value")}
+    return {
+        key: each for key, each in code.items() if key not in ("shape", "dtype", "value", "columns")
+    }
 
 
 def _recoded(model: keras.Model, summary: ReplayMemory, codes: list[Code]) -> ReplayMemory:
@@ -64,13 +79,14 @@ def _recoded(model: keras.Model, summary: ReplayMemory, codes: list[Code]) -> Re
         return found
 
     def described(each: Component) -> Component:
-        draws = dataclasses.replace(summary, components=[each]).draw(np.ones(1), _DRAWS, 1.0, rng)
-        return mixtures.describe(translated(draws[0]), 1, each.head, each.label, each.mass)[0][0]
+        draws = summary.replace(components=[each]).draw(np.ones(1), _DRAWS, 1.0, rng)[0]
+        labels, masses = np.full(_DRAWS, each.label), np.full(_DRAWS, each.mass / _DRAWS)
+        return mixtures.describe(translated(draws), labels, masses, 1, each.head)[0][0]
 
     components, bounds = list(map(described, summary.components)), None
     if components:
         bounds = np.stack([np.vstack(numbers).min(axis=0), np.vstack(numbers).max(axis=0)])
-    kept = summary.kept and Kept(translated(summary.kept.examples), summary.kept.marks)
+    kept = summary.kept and Exemplars(translated(summary.kept.examples), summary.kept.marks)
     return dataclasses.replace(
         summary, codes=codes, components=components, bounds=bounds, kept=kept
     )

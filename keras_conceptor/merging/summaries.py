@@ -5,17 +5,27 @@ import dataclasses
 import functools
 from typing import Any
 
+import keras
 import numpy as np
 
-from keras_conceptor.algebra import mixtures
-from keras_conceptor.algebra.discriminant import Gaussians
+from keras_conceptor.algebra.features import FeatureMixture, Transport
 from keras_conceptor.algebra.mixtures import Component, Examples
 from keras_conceptor.merging import recoding
 from keras_conceptor.merging.family import Family, Member
 from keras_conceptor.merging.numbering import Numbering
+from keras_conceptor.observation import heads
+from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.replay import answers, encoding, features
-from keras_conceptor.replay.memory import SHARE_OF_BUDGET, SPREAD, Kept, ReplayMemory, total_bytes
+from keras_conceptor.replay import answers, encoding, refit
+from keras_conceptor.replay.memory import (
+    SHARE_OF_BUDGET,
+    SPREAD,
+    Exemplars,
+    ReplayMemory,
+    total_bytes,
+)
+
+_ROWS = 4096
 
 Summaries = dict[Member, ReplayMemory]
 
@@ -23,25 +33,29 @@ Summaries = dict[Member, ReplayMemory]
 def join(family: Family, numbering: Numbering, merged: Protection) -> ReplayMemory:
     """`merged` has its final trunk, through which the classes' Gaussians are carried."""
     own, shares = {x: ReplayMemory.of(x.protection) for x in family.members}, family.shares()
-    result = ReplayMemory(mass=family.mass(family.weights), gaussians=_classes(family, own, merged))
-    result.distance = float(shares @ [each.distance for each in own.values()])
-    result.softness = float(shares @ [each.softness for each in own.values()])
-    result.margins = _margins(list(own.values()), shares)
+    mass = family.mass(family.weights)
 
     def head(member: Member, task: int) -> int:
         return numbering.number(member, int(task)) if merged.heads else 0
 
-    own = recoding.in_one_code(merged.model, own)
-    result.codes = next((each.codes for each in own.values()), [])
-    result.kept = _kept(own, head)
-    if bounds := [each.bounds for each in own.values() if each.bounds is not None]:
-        result.bounds = np.stack([np.min(bounds, axis=0)[0], np.max(bounds, axis=0)[1]])
-        room = SHARE_OF_BUDGET * total_bytes(merged) - result.bounds.nbytes
-        room -= (
-            sum(x.nbytes // 2 for x in vars(result.gaussians).values()) if result.gaussians else 0
+    usable = recoding.in_one_code(merged.model, own)
+    result = ReplayMemory(
+        codes=next((each.codes for each in usable.values()), []),
+        components=_components(family, usable, head),
+        distance=float(shares @ [each.distance for each in own.values()]),
+        softness=float(shares @ [each.softness for each in own.values()]),
+        margins=_margins(list(own.values()), shares),
+        mass=mass,
+        kept=_kept(usable, head),
+        is_blurred=all(each.is_blurred for each in own.values()),
+    )
+    if bounds := [each.bounds for each in usable.values() if each.bounds is not None]:
+        result = result.replace(
+            bounds=np.stack([np.min(bounds, axis=0)[0], np.max(bounds, axis=0)[1]])
         )
-        result.components = mixtures.shrink(_components(family, own, head), room)
-    return result
+    if result.codes and not merged.heads:
+        result = _with_classes(result, own, shares, merged)
+    return result.within(SHARE_OF_BUDGET * total_bytes(merged))
 
 
 def _components(family: Family, own: Summaries, head: Any) -> list[Component]:
@@ -74,7 +88,7 @@ def _identity(component: Component, head: int) -> bytes:
     return b"".join(each.tobytes() for each in arrays)
 
 
-def _kept(own: Summaries, head: Any) -> Kept | None:
+def _kept(own: Summaries, head: Any) -> Exemplars | None:
     """All the models' examples, and those of the base once."""
     kept = {member: each.kept for member, each in own.items() if each.kept is not None}
     if not kept:
@@ -86,7 +100,7 @@ def _kept(own: Summaries, head: Any) -> Kept | None:
     rows = np.hstack([marks[:, :2], examples.numbers, *examples.sequences])
     unique = np.sort(np.unique(rows, axis=0, return_index=True)[1])
     order = unique[np.argsort(marks[unique, 2], kind="stable")]
-    return Kept(examples[order], marks[order])
+    return Exemplars(examples[order], marks[order])
 
 
 def _margins(summaries: list[ReplayMemory], shares: np.ndarray) -> list[float]:
@@ -99,39 +113,55 @@ def _margins(summaries: list[ReplayMemory], shares: np.ndarray) -> list[float]:
     return np.quantile(margins.ravel(), levels, weights=weights, method="inverted_cdf").tolist()
 
 
-def _classes(family: Family, own: Summaries, merged: Protection) -> Gaussians | None:
-    found = []
-    for member, summary in own.items():
-        if (classes := summary.gaussians) is None:
-            return None
-        if summary.components:
-            rng = np.random.default_rng(0)
-            draws = summary.draw(summary.masses, features.ROWS, SPREAD, rng)[0]
-            entries = encoding.decode(merged.model, summary.codes, draws)
-            before, after = (answers.find(x, entries).context for x in (member.protection, merged))
-            classes = classes.carried(before, after)
-        layer = answers.last_layer(merged)
-        assert layer is not None
-        missing = layer.units - len(classes.counts)
-        found.append(
-            Gaussians(
-                np.pad(classes.counts, (0, missing)),
-                np.pad(classes.means, ((0, missing), (0, 0))),
-                classes.covariance,
-            )
-        )
-    # The examples of a base are in every model's counts, up to the base's share of its tasks.
-    shared = min(
-        x.mass(frozenset.intersection(*(y.stamps for y in own))) / x.mass(x.stamps) for x in own
+def _with_classes(
+    result: ReplayMemory, own: Summaries, shares: np.ndarray, merged: Protection
+) -> ReplayMemory:
+    """Each model's counts and features, by its share. The features move into the merged trunk."""
+    counts, found = [], {}
+    layers, widths = answers.last_layers(merged), answers.old_widths(merged)
+    for index, (layer, width) in enumerate(zip(layers, widths, strict=True)):
+        counts.append(result.mass * shares @ [x.shares(index, width, width) for x in own.values()])
+        parts = []
+        for (member, memory), share in zip(own.items(), shares, strict=True):
+            if layer is not None:
+                theirs = answers.last_layers(member.protection)[index]
+                if (mixture := memory.features_of(index, theirs)) is not None and mixture.mass:
+                    moved = mixture.moved(_transport(member.protection, merged, memory, index))
+                    parts.append(moved.scaled(share * result.mass / mixture.mass))
+        if parts:
+            found[index] = functools.reduce(FeatureMixture.plus, parts)
+    return result.replace(counts=counts, features=found)
+
+
+def _transport(
+    source: Protection, merged: Protection, memory: ReplayMemory, index: int
+) -> Transport | None:
+    if not memory.components:
+        return None
+    draws = memory.draw(memory.masses, _ROWS, SPREAD, np.random.default_rng(0))[0]
+    entries = encoding.decode(merged.model, memory.codes, draws)
+    before, after = (answers.find(x, entries).inputs[index] for x in (source, merged))
+    if before is None:
+        return None
+    return Transport.between(*(x.reshape(-1, x.shape[-1]) for x in (before, after)))
+
+
+def solve_new_classes(family: Family, merged: Protection) -> None:
+    """If one model has classes that another has never seen, no mean of their layers weighs them."""
+    memory, theirs = (
+        ReplayMemory.of(merged),
+        [ReplayMemory.of(x.protection) for x in family.members],
     )
-    least = np.min([each.counts for each in found], axis=0)
-    least *= min(shared * np.mean([x.counts.sum() for x in found]) / (least.sum() or 1), 1)
-    repeated = least * (1 - 1 / len(found))
-    found = [dataclasses.replace(each, counts=each.counts - repeated) for each in found]
-    return functools.reduce(Gaussians.plus, found)
-
-
-def know_other_classes(family: Family) -> bool:
-    """Whether one of the models has never seen a class that another has."""
-    found = [ReplayMemory.of(member.protection).gaussians for member in family.members]
-    return len({tuple(np.flatnonzero(x.counts)) for x in found if x is not None}) > 1
+    losses = answers.live(merged, answers.losses_of(merged, 0))
+    for index, mixture in memory.features.items():
+        layer, loss = answers.last_layers(merged)[index], losses[index]
+        width = answers.old_widths(merged)[index]
+        known = {tuple(each.shares(index, width, width) > 0) for each in theirs}
+        if loss.family == "softmax" and len(known) > 1:
+            rows, labels, weights = mixture.draw(max(_ROWS, 64 * width), np.random.default_rng(0))
+            targets = (labels[:, None] == np.arange(width)).astype(np.float32)
+            old = refit.OldRows(rows, targets, weights, np.ones(width))
+            plain = heads.Head(keras.activations.linear, 1.0, 0.0)
+            heads.assign(layer, refit.solve(merged, layer, plain, loss, old, None))
+            for site in structure.sites_of(layer):
+                site.settle(site.live_values(), [])

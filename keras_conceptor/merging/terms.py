@@ -6,9 +6,9 @@ from typing import Self
 import numpy as np
 from keras import ops
 
+from keras_conceptor.algebra import features
 from keras_conceptor.algebra.moments import Factored, Moment, Whole
 from keras_conceptor.algebra.quadratics import Quadratic
-from keras_conceptor.memory import gauge
 from keras_conceptor.memory.matrix import MatrixSite
 from keras_conceptor.merging.statistics import Sums
 
@@ -63,7 +63,7 @@ def on_rows(term: Quadratic, rows: np.ndarray) -> Quadratic:
 
 def _slopes(site: MatrixSite, inputs: Moment) -> np.ndarray:
     """The slope of each unit's activation, on probes like the inputs."""
-    mean, spread = gauge.probe_distribution(inputs)
+    mean, spread = features.gaussian(inputs)
     rng = np.random.default_rng(0)
     probes = mean + rng.standard_normal((_PROBES, spread.rank)) @ spread.factor.mT
     probes += np.sqrt(spread.diagonal)[..., None, :] * rng.standard_normal(probes.shape)

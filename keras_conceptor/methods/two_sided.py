@@ -9,6 +9,7 @@ from keras import ops
 
 from keras_conceptor import _checks, backend
 from keras_conceptor._keras import Tensor
+from keras_conceptor.algebra import features
 from keras_conceptor.algebra.moments import Factored, Moment
 from keras_conceptor.memory import gauge
 from keras_conceptor.memory.matrix import MatrixSite
@@ -54,6 +55,9 @@ class TwoSidedRegularizer(base.Method):
         num_probes: Probes per step. A convolution draws 8 times as many, since one of its probes
             costs as little as one position of one example.
         increment_regularizer: Another Keras regularizer, applied to the kernel's increment.
+        replay_weight: What a replayed sample counts in `fit`, relative to the real example that it
+            stands for. It is below 1 so that poor samples cannot teach the hidden layers much.
+        refit: Whether `fit` ends by solving the output layer for old and new data together.
     """
 
     # Where a sigmoid saturates, the curvature of its output grows without bound.
@@ -66,8 +70,12 @@ class TwoSidedRegularizer(base.Method):
         l2: float = 0.0,
         num_probes: int = 32,
         increment_regularizer: Any = None,
+        *,
+        replay_weight: float = 0.2,
+        refit: bool = True,
     ) -> None:
         super().__init__(l2, increment_regularizer)
+        self.replay_weight, self.refit = _checks.share("replay_weight", replay_weight), bool(refit)
         self.gamma = _checks.number("gamma", gamma)
         self.num_probes = base.probe_count(num_probes)
 
@@ -114,7 +122,7 @@ class TwoSidedRegularizer(base.Method):
         cache = {"curvature": curvature.factor, "curvature_rest": rest}
         if low_rank.applies(site):
             return cache | low_rank.prepare(site, Factored(curvature.factor, rest[0]))
-        mean, spread = gauge.probe_distribution(site.moment("probes"))
+        mean, spread = features.gaussian(site.moment("probes"))
         if "variance_rest" in shapes:
             cache["variance_rest"] = spread.diagonal[..., None]
         if "probe_bank" in shapes:
@@ -133,7 +141,7 @@ class TwoSidedRegularizer(base.Method):
         if not self.gamma:
             return 0.0
         cost = low_rank.cost(site) if "fixed_cost" in site.cache else self._cost(site, kernel)
-        return self.gamma * site.strength.value * cost
+        return self.gamma * site.scale() * cost
 
     def _cost(self, site: MatrixSite, kernel: Tensor) -> Tensor:
         cache = site.cached()
@@ -163,7 +171,8 @@ class TwoSidedRegularizer(base.Method):
         return ops.sum(ops.square(increment) * cache["variance_rest"] * per_unit)
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "gamma": self.gamma, "num_probes": self.num_probes}
+        own = ("gamma", "num_probes", "replay_weight", "refit")
+        return {**super().get_config(), **{name: getattr(self, name) for name in own}}
 
 
 def _change(activate: Callable[[Tensor], Tensor], old: Tensor, new: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +19,6 @@ from keras_conceptor.protection import optimizers, soundness, structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.serving.export import export
 from keras_conceptor.training import fitting, tasks
-from keras_conceptor.training.lessons import Lesson
 
 _FIT_ARGUMENTS = list(inspect.signature(keras.Model.fit).parameters)[1:]
 
@@ -73,28 +73,22 @@ class Continual(Persistent):
             if hasattr(callback, "open_task_of"):
                 callback.open_task_of(self)
         protection, tracker = Protection.of(self), self._tracker_of_penalty()
-        lesson = Lesson(self, given.get("x"), given.get("y"), given.get("batch_size"))
-        lesson.epochs, lesson.is_watched = given.get("epochs", 1), bool(_listed(callbacks))
-        lesson.sample_weight = given.get("sample_weight")
-        lesson.class_weight = given.get("class_weight")
-        if given.get("validation_data") is None:
-            lesson.held_out = given.get("validation_split") or 0.0
+        x = self._built_on(given.get("x"))
+        watched = bool(_listed(callbacks))
         with (
-            fitting.training(protection, lesson, tracker, self._is_plain, True) as first,
+            fitting.training(protection, given.get("y"), tracker, self._is_plain, watched) as first,
             _led_by(first, callbacks, self) as joined,
         ):
-            changes = {"x": lesson.x, "callbacks": joined}
+            changes = {"x": x, "callbacks": joined}
             positional = [changes.pop(k, x) for k, x in zip(_FIT_ARGUMENTS, args, strict=False)]
             history = super().fit(*positional, *args[len(positional) :], **{**kwargs, **changes})
         warn_if_large(protection)
         return history
 
     def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
-        lesson = Lesson(self, x, y, len(batches.arrays(x)[0]))
-        lesson.sample_weight = args[0] if args else kwargs.get("sample_weight")
-        with fitting.training(
-            Protection.of(self), lesson, self._tracker_of_penalty(), self._is_plain, False
-        ):
+        self._built_on(x)
+        protection, tracker = Protection.of(self), self._tracker_of_penalty()
+        with fitting.training(protection, y, tracker, self._is_plain, None):
             return super().train_on_batch(x, y, *args, **kwargs)
 
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
@@ -129,6 +123,19 @@ class Continual(Persistent):
         if vars(self).get("_is_inferring") and self._logs_penalty:
             results.pop("penalty", None)
         return results
+
+    def _built_on(self, x: Any) -> Any:
+        """Builds the model, so that its weights can be covered. Returns data that is still whole."""
+        if self.built or type(self).call is keras.Model.call:
+            return x
+        first = x
+        if batches.is_stream(x):
+            first, rest = itertools.tee(x)
+            x = (each for each in rest)
+        with contextlib.suppress(ValueError), backend.variable_scope(self):  # Keras will say why.
+            for batch in itertools.islice(batches.Source(self, batches.Batch(first), 2, 1), 1):
+                self(batch.x)
+        return x
 
     def _tracker_of_penalty(self) -> keras.Metric | None:
         # Behind a function, where Keras does not take it for something to save.

@@ -32,10 +32,8 @@ class Persistent(Holder, _Model):
     @property
     def variables(self) -> list[keras.Variable]:
         """With all that a protected step reads, since on JAX it can read nothing else."""
-        stock, protection = super().variables, Protection.peek(self)
+        stock = super().variables
         ours = [variable for site in guard.sites_on(stock) for variable in site.variables]
-        if protection is not None and (rehearsal := protection.scratch.get("rehearsal")):
-            ours += rehearsal.variables
         return list({id(each): each for each in (*stock, *ours)}.values())
 
     def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import numbers
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -66,18 +67,12 @@ class Source:
     """
 
     def __init__(
-        self,
-        model: keras.Model,
-        batch: Batch,
-        batch_size: int,
-        steps: int | None = None,
-        strict: bool = True,
+        self, model: keras.Model, batch: Batch, batch_size: int, steps: int | None = None
     ) -> None:
-        self.model, self.batch_size, self.strict, self.size = model, batch_size, strict, None
-        self.batches_read = self.largest_batch = 0
+        self.model, self.batch_size, self.size = model, batch_size, None
         x, y, weights = batch.parts
         self._batches: Iterator[Any]
-        if isinstance(x, Iterator):
+        if is_stream(x):
             if y is not None or weights is not None:
                 raise ValueError(
                     "A dataset carries its own labels. Leave `y` out, and `sample_weight` too."
@@ -98,7 +93,7 @@ class Source:
             adapter = _keras.data_adapter(x, y, weights, batch_size)
         if hasattr(keras.tree.flatten(x)[0], "shape"):
             self.size = min(keras.tree.flatten(x)[0].shape[0], (steps or 2**62) * batch_size)
-        self._batches = itertools.islice(adapter.get_numpy_iterator(), steps)
+        self._batches = _one_epoch(adapter, steps)
 
     def __iter__(self) -> Iterator[Batch]:
         """Batches of `batch_size` examples; fewer at the end, or where the shape changes."""
@@ -125,68 +120,30 @@ class Source:
             prepared = self.model.preprocess_samples(*_with_lists_of_text(parts))
             parts = keras.utils.unpack_x_y_sample_weight(prepared)
         x, y, weights = each(_as_numpy, parts)
-        batch = Batch(self._shaped(x), y, each(lambda w: w.astype(np.float32), weights))
-        # `fit` is not strict, and counts padding unless it is given weights.
-        if self.strict and (real := language.real_positions(self.model, batch.x)) is not None:
+        batch = Batch(shaped(self.model, x), y, each(lambda w: w.astype(np.float32), weights))
+        if (real := language.real_positions(self.model, batch.x)) is not None:
             weights = batch.weights = _without_padding(batch.weights, real)
-        self.batches_read += 1
-        self.largest_batch = max(self.largest_batch, len(batch))
-        if self.strict:
-            if not all(np.isfinite(part).all() for part in arrays(x) if part.dtype.kind == "f"):
-                raise ValueError("The inputs hold NaN or infinity.")
-            if not all((np.isfinite(part) & (part >= 0)).all() for part in arrays(weights)):
-                raise ValueError("Sample weights must be finite and not negative.")
+        if not all(np.isfinite(part).all() for part in arrays(x) if part.dtype.kind == "f"):
+            raise ValueError("The inputs hold NaN or infinity.")
+        if not all((np.isfinite(part) & (part >= 0)).all() for part in arrays(weights)):
+            raise ValueError("Sample weights must be finite and not negative.")
         return batch if weights is None else batch[batch.row_weights > 0]
 
-    def _shaped(self, x: Any) -> Any:
-        """In the structure and rank of the model's inputs, if it has a graph."""
-        if not structure.has_graph(self.model):
-            return x
-        wanted = _keras.input_structure(self.model)
-        specs, parts = keras.tree.flatten(wanted), keras.tree.flatten(x)
-        names = sorted(wanted) if isinstance(wanted, dict) else [spec.name for spec in specs]
-        if isinstance(x, dict) and set(names) <= set(x):
-            parts = keras.tree.flatten([x[name] for name in names])
-        elif len(parts) != len(specs) or (isinstance(x, dict) and len(specs) > 1):
-            raise ValueError(f"The model has the inputs {names}. Give a list or a dict of those.")
-        return keras.tree.pack_sequence_as(wanted, list(map(_with_rank, parts, specs)))
 
-
-class Reservoir:
-    """A fair sample of all the batches that it is shown, of bounded size."""
-
-    def __init__(self, rng: np.random.Generator, rows: int, floats: int = 2**25) -> None:
-        self.rng, self.rows, self.floats = rng, rows, floats
-        self.batches: list[Batch] = []
-        self.seen = self.held = 0
-        self.keys: list[np.ndarray] = []
-        self.bar = 1.0
-
-    def add(self, batch: Batch) -> None:
-        keys = self.rng.random(len(batch))
-        self.seen += len(batch)
-        self.rows = min(
-            self.rows, max(self.floats // sum(int(np.prod(s)) for s in batch.shapes), 8)
-        )
-        self.batches.append(batch if self.bar == 1 else batch[keys < self.bar])
-        self.keys.append(keys[keys < self.bar])
-        self.held += len(self.keys[-1])
-        if self.held > 1.5 * self.rows:
-            self.sample()
-
-    def sample(self) -> Batch:
-        """In random order. Sequences of several lengths are padded with zeros at the end."""
-        shapes = [
-            np.max(each, axis=0) for each in zip(*(b.shapes for b in self.batches), strict=True)
-        ]
-        joined, keys = (
-            Batch.join([_padded(b, shapes) for b in self.batches]),
-            np.concatenate(self.keys),
-        )
-        order = np.argsort(keys)[: self.rows]
-        self.bar = self.bar if len(order) == len(keys) else float(keys[order[-1]])
-        self.batches, self.keys, self.held = [joined[order]], [keys[order]], len(order)
-        return self.batches[0]
+def shaped(model: keras.Model, x: Any) -> Any:
+    """In the structure and rank of the model's inputs, if it has a graph."""
+    if not structure.has_graph(model):
+        return x
+    wanted = _keras.input_structure(model)
+    specs, parts = keras.tree.flatten(wanted), keras.tree.flatten(x)
+    names = [spec.name for spec in specs]
+    if isinstance(wanted, dict):  # The order in which Keras flattens it.
+        names = list(wanted) if isinstance(wanted, OrderedDict) else sorted(wanted)
+    if isinstance(x, dict) and set(names) <= set(x):
+        parts = keras.tree.flatten([x[name] for name in names])
+    elif len(parts) != len(specs) or (isinstance(x, dict) and len(specs) > 1):
+        raise ValueError(f"The model has the inputs {names}. Give a list or a dict of those.")
+    return keras.tree.pack_sequence_as(wanted, list(map(_with_rank, parts, specs)))
 
 
 def in_pieces(model: keras.Model, source: Iterable[Batch]) -> Iterator[Batch]:
@@ -196,10 +153,23 @@ def in_pieces(model: keras.Model, source: Iterable[Batch]) -> Iterator[Batch]:
         yield from (batch[start : start + rows] for start in range(0, len(batch), rows))
 
 
+def is_stream(x: Any) -> bool:
+    """Whether reading it uses it up. `ImageDataGenerator.flow` is an iterator, but has epochs."""
+    return isinstance(x, Iterator) and not isinstance(x, keras.utils.PyDataset)
+
+
 def is_endless(x: Any) -> bool:
     if isinstance(x, keras.utils.PyDataset):
         return x.num_batches is None
-    return hasattr(x, "cardinality") and int(x.cardinality()) == -1
+    return callable(getattr(x, "cardinality", None)) and int(x.cardinality()) == -1
+
+
+def _one_epoch(adapter: Any, steps: int | None) -> Iterator[Any]:
+    try:
+        yield from itertools.islice(adapter.get_numpy_iterator(), steps)
+    finally:
+        if getattr(adapter, "enqueuer", None):  # The workers of a `PyDataset`.
+            adapter.enqueuer.stop()
 
 
 def _without_padding(weights: Any, real: np.ndarray) -> Any:
@@ -207,17 +177,6 @@ def _without_padding(weights: Any, real: np.ndarray) -> Any:
     if weights is None:
         return real
     return each(lambda w: real * w.reshape(-1, 1) if w.size == len(real) else w, weights)
-
-
-def _padded(batch: Batch, shapes: list[np.ndarray]) -> Batch:
-    wanted = iter(shapes)
-
-    def pad(array: np.ndarray) -> np.ndarray:
-        missing = [0, *(next(wanted) - array.shape[1:]).astype(int)]
-        return np.pad(array, [(0, n) for n in missing]) if any(missing) else array
-
-    flat = [None if leaf is None else pad(leaf) for leaf in keras.tree.flatten(batch.parts)]
-    return Batch(*keras.tree.pack_sequence_as(batch.parts, flat))
 
 
 def _with_lists_of_text(parts: Any) -> Any:
@@ -244,6 +203,9 @@ def _as_arrays(data: Any) -> Any:
     first = next(iter(keras.tree.flatten(data[:1])), 0) if isinstance(data, list) else None
     if isinstance(first, numbers.Number | str | bytes):
         data = np.asarray(data)
+
+    if isinstance(data, OrderedDict):  # Nor these, beside a spec that is a plain dict.
+        data = dict(data)
 
     def as_objects(x: Any) -> Any:
         return x.astype(object) if isinstance(x, np.ndarray) and x.dtype.kind in "US" else x

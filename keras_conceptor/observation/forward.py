@@ -15,6 +15,7 @@ from keras_conceptor.observation import batches, language, losses, sizes
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.sites import wrappers
+from keras_conceptor.sites.taps import all_of
 
 # Batches are as large as leaves this many numbers in flight, up to the limit.
 _FLOATS_PER_BATCH, _MAX_BATCH = 2**24, 1024
@@ -99,7 +100,9 @@ class Answers:
         return found
 
 
-def answers(protection: Protection, x: Any, changes: Values | None = None) -> Answers:
+def answers(
+    protection: Protection, x: Any, changes: Values | None = None, size: int | None = None
+) -> Answers:
     """The selected task's outputs. `changes` gives other values for weights, by `id`."""
 
     def run(x: Any) -> Any:
@@ -109,7 +112,7 @@ def answers(protection: Protection, x: Any, changes: Values | None = None) -> An
         mask = _keras.mask_of(flat[0]) if is_sequence else None
         return outputs, list(map(_keras.logits_of, flat)), mask
 
-    return Answers(*evaluate(protection, "answers", None, run, x, changes))
+    return Answers(*evaluate(protection, "answers", None, run, x, changes, size))
 
 
 def evaluate(
@@ -119,18 +122,19 @@ def evaluate(
     run: Callable[[Any], Any],
     x: Any,
     changes: Values | None = None,
+    size: int | None = None,
 ) -> Any:
     """Applies `run`, which calls the model, batch by batch. No variable is written."""
     model = protection.model
-    weights = structure.variables_of(model)
+    weights, metrics = state_of(model), model.metrics
 
     def stateless(values: list[Tensor], x: Any) -> Any:
         scope = keras.StatelessScope(list(zip(weights, values, strict=True)))
-        with scope, managed(protection), wrappers.in_view(model):
+        with scope, managed(protection), wrappers.in_view(model), uncounted(metrics):
             return run(x)
 
     function = traced_once(protection, name, key, lambda: backend.compiled(stateless))
-    size, count = batch_size(model), len(batches.arrays(x)[0])
+    size, count = size or batch_size(model), len(batches.arrays(x)[0])
     size = size if structure.has_graph(model) and model.inputs[0].shape[0] else min(size, 256)
     size = sizes.rows_at_once(model, x, size)
     values, parts = values_of(weights, changes), []
@@ -140,6 +144,17 @@ def evaluate(
     return batches.each(
         lambda *arrays: np.concatenate(list(map(np.atleast_1d, arrays)))[:count], *parts
     )
+
+
+def state_of(model: keras.Model) -> list[keras.Variable]:
+    """All that a call of the model reads."""
+    return [*structure.variables_of(model), *_keras.seed_states(model)]
+
+
+def uncounted(metrics: list[keras.Metric]) -> contextlib.AbstractContextManager[None]:
+    """Within the block, these metrics take no notice of what they are shown."""
+    unique = {id(metric): metric for metric in metrics}.values()
+    return all_of([_keras.overriding(x, "update_state", lambda *_, **__: None) for x in unique])
 
 
 def managed(protection: Protection) -> contextlib.AbstractContextManager[None]:

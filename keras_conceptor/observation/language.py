@@ -5,8 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor import _keras
-from keras_conceptor.observation import losses, sizes
+from keras_conceptor.observation import sizes
 
 
 def predicts_words(model: keras.Model, shapes: sizes.Shapes) -> bool:
@@ -23,15 +22,3 @@ def real_positions(model: keras.Model, x: Any) -> np.ndarray | None:
     shapes = sizes.output_shapes(model, x)
     is_aligned = predicts_words(model, shapes) and mask.shape[1:] == shapes[0][:1]
     return (mask != 0).astype(np.float32) if is_aligned else None
-
-
-def share_of_text(model: keras.Model, loss: losses.OutputLoss, weights: Any) -> float:
-    """What is left of a language model's loss when these sample weights hide its padding.
-
-    Keras divides by all positions, so the penalty would count for more the more padding there is.
-    """
-    compiled = keras.tree.flatten(_keras.compile_arguments(model).get("loss"))[0]
-    is_by_weight = getattr(compiled, "reduction", None) == "mean_with_sample_weight"
-    if not loss.of_words or weights is None or loss.ignored is not None or is_by_weight:
-        return 1.0
-    return float(np.mean(np.asarray(keras.tree.flatten(weights)[0]) > 0)) or 1.0

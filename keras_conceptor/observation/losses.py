@@ -36,6 +36,7 @@ class OutputLoss:
         summed: Whether a batch's loss is the sum over its examples rather than the mean.
         ignored: A label whose positions do not count.
         of_words: Whether the classes are the words of a language model.
+        aligned: Whether each position has a label of its own, which under CTC it has not.
     """
 
     family: Family
@@ -46,6 +47,7 @@ class OutputLoss:
     summed: bool = False
     ignored: int | None = None
     of_words: bool = False
+    aligned: bool = True
 
     @property
     def of_classes(self) -> bool:
@@ -112,18 +114,23 @@ def read(
     return found
 
 
-def is_squared_error(model: keras.Model, y: np.ndarray) -> bool:
-    """Whether all that the model's step minimizes on labels like these is their squared error."""
+def has_own_step(model: keras.Model) -> bool:
+    """Whether the model may minimize something other than its compiled loss."""
     own = (x for x in type(model).__mro__ if not x.__module__.startswith("keras"))
-    if any({"train_step", "compute_loss"} & vars(each).keys() for each in own):
-        return False
-    given = keras.tree.flatten(_keras.compile_arguments(model).get("loss"))
-    if len(given) != 1 or given[0] is None:
-        return False
-    loss, y, rng = keras.losses.get(given[0]), y[:_ROWS], np.random.default_rng(0)
-    moves = [size * spread_of(y) * rng.standard_normal(y.shape) for size in (0.1, -1, 1, 100)]
-    ratios = [_value(loss, y, y + move) / np.mean(move**2) for move in moves]
-    return bool(ratios[0] > 0 and np.allclose(ratios, ratios[0], rtol=0.01, atol=0))
+    return any({"train_step", "compute_loss"} & vars(each).keys() for each in own)
+
+
+def resolved(loss: Any, is_sparse: bool, known: OutputLoss) -> Any:
+    """A compiled loss as something to call."""
+    if loss in ("crossentropy", "ce"):
+        kind = "sparse_categorical" if is_sparse else "categorical"
+        loss = f"{kind if known.family == 'softmax' else 'binary'}_crossentropy"
+    return keras.losses.get(loss)
+
+
+def size_on_rows(loss: Any, known: OutputLoss, y: np.ndarray) -> float:
+    """The `factor` of a loss on outputs of one position each."""
+    return _read_one(loss, y, known.squashed, known.spread).factor
 
 
 def spread_of(y: np.ndarray) -> float:
@@ -156,6 +163,8 @@ def _read_one(loss: Any, y: np.ndarray, squashed: bool, spread: float | None) ->
         if squashed:
             return OutputLoss("sigmoid", 1, True)
         return OutputLoss("other", 1 / spread**2, spread=spread)
+    if isinstance(loss, keras.losses.CTC) or loss in ("ctc", "CTC", keras.losses.ctc):
+        return OutputLoss("softmax", y.shape[1], aligned=False)  # A sum over the frames.
     if loss in ("crossentropy", "ce"):
         loss = "categorical_crossentropy" if to_one else "binary_crossentropy"
     loss, shape = keras.losses.get(loss), (_ROWS, *y.shape[1:])

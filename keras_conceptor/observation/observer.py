@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,8 +14,8 @@ from keras import ops
 from keras_conceptor import _keras, backend
 from keras_conceptor._keras import Tensor
 from keras_conceptor.layers import RidgeHead
-from keras_conceptor.observation import curvature, forward, losses, sizes
-from keras_conceptor.observation.batches import Batch
+from keras_conceptor.observation import curvature, forward, heads, losses, sizes
+from keras_conceptor.observation.batches import Batch, each
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.sites import taps, wrappers
@@ -29,27 +30,33 @@ class Observation:
         features: For each `RidgeHead`, its inputs.
         seen: By `id` of a weight, its gradient through those uses.
         unseen: By `id` of a weight, its gradient through all other uses, if it has any.
+        answers: If asked for, each output's scores, its mask, and its output layer's inputs.
     """
 
     uses: list[list[tuple[np.ndarray, np.ndarray, np.ndarray]]]
     features: list[np.ndarray]
     seen: dict[int, np.ndarray]
     unseen: dict[int, np.ndarray]
+    answers: list[tuple[np.ndarray, np.ndarray | None, np.ndarray | None]]
 
 
 class Observer:
     def __init__(
-        self, protection: Protection, found: list[losses.OutputLoss], outputs: Any
+        self,
+        protection: Protection,
+        found: list[losses.OutputLoss],
+        outputs: Any,
+        with_answers: bool = False,
     ) -> None:
         self.protection, self.model, self.losses = protection, protection.model, found
-        self.outputs = outputs
+        self.outputs, self.with_answers = outputs, with_answers
         self.sites = structure.matrices_of(self.model)
         self.ridges = structure.layers_of(self.model, RidgeHead)
         self.weights = structure.variables_of(self.model)
         watched = {id(w) for site in structure.sites_of(self.model) for w in site.weights}
         self.watched = [index for index, w in enumerate(self.weights) if id(w) in watched]
         kinds = [(x.family, x.squashed, x.axis, x.of_words) for x in found]
-        key = (self.sites, self.watched, kinds)
+        key = (self.sites, self.watched, kinds, with_answers)
         self.function = forward.traced_once(
             protection, "observer", key, lambda: backend.differentiate_taps(self._run)
         )
@@ -62,7 +69,7 @@ class Observer:
         weights = [
             np.pad(w, [(0, size - len(w))] + [(0, 0)] * (w.ndim - 1)) for w in self._weights(batch)
         ]
-        gradients, (inputs, outputs, features) = self.function(
+        gradients, (inputs, outputs, features, answers) = self.function(
             forward.values_of(self.weights),
             forward.filled_up(batch.x, size),
             weights,
@@ -74,7 +81,7 @@ class Observer:
         for key in sorted(outputs):
             rows = _real_rows(gradients[key], len(batch), size)
             arrays = (inputs[key], outputs[key], gradients[key])
-            uses[int(key.split()[1])].append(tuple(_single(each[:rows]) for each in arrays))
+            uses[int(key.split()[1])].append(tuple(_single(x[:rows]) for x in arrays))
         seen, unseen = (
             {
                 id(self.weights[i]): gradients[k]
@@ -83,13 +90,14 @@ class Observer:
             }
             for kind in ("seen", "unseen")
         )
-        return Observation(uses, [_single(each[: len(batch)]) for each in features], seen, unseen)
+        features, answers = each(lambda x: _single(x[: len(batch)]), (features, answers))
+        return Observation(uses, features, seen, unseen, answers)
 
     def _weights(self, batch: Batch) -> list[np.ndarray]:
         """For each output: its loss's factor, times the sample weights, and 0 where ignored."""
         found = []
         given = (
-            losses.per_output(self.model, each, self.outputs) for each in (batch.weights, batch.y)
+            losses.per_output(self.model, part, self.outputs) for part in (batch.weights, batch.y)
         )
         for loss, output, weights, y in zip(
             self.losses, keras.tree.flatten(self.outputs), *given, strict=True
@@ -115,8 +123,10 @@ class Observer:
         }
         features: dict[int, Tensor] = {}
         managers = [scope, forward.managed(self.protection), wrappers.transparent(self.model)]
-        managers += [site.block.tapped(lambda each: recorders[id(each)]) for site in self.sites]
+        managers += [site.block.tapped(lambda linear: recorders[id(linear)]) for site in self.sites]
         managers += [noting_inputs(ridge, features) for ridge in self.ridges]
+        last = heads.output_layers(self.model) if self.with_answers else []
+        managers += [noting_inputs(layer, features) for layer in last if layer is not None]
         with taps.all_of(managers):
             outputs = keras.tree.flatten(self.model(x, training=False))
 
@@ -124,10 +134,17 @@ class Observer:
         for index, (loss, output) in enumerate(zip(self.losses, outputs, strict=True)):
             if loss.family != "none":
                 objective += curvature.pull(loss, output, weights[index], seed + index, mock)
-        inputs = dict(collections.ChainMap(*(each.inputs for each in recorders.values())))
-        results = dict(collections.ChainMap(*(each.outputs for each in recorders.values())))
+        inputs = dict(collections.ChainMap(*(x.inputs for x in recorders.values())))
+        results = dict(collections.ChainMap(*(x.outputs for x in recorders.values())))
         ridge_inputs = [features[id(ridge)] for ridge in self.ridges]
-        return objective, {**results, **scope.used}, (inputs, results, ridge_inputs)
+        answers = [
+            (curvature.scores(loss, output), _keras.mask_of(output), features.get(id(layer)))
+            for loss, output, layer in zip(
+                self.losses, outputs, itertools.chain(last, itertools.repeat(None)), strict=False
+            )
+            if self.with_answers and loss.family != "none"
+        ]
+        return objective, {**results, **scope.used}, (inputs, results, ridge_inputs, answers)
 
 
 def _real_rows(gradients: np.ndarray, examples: int, size: int) -> int:
@@ -141,10 +158,11 @@ def _real_rows(gradients: np.ndarray, examples: int, size: int) -> int:
 
 
 def _single(array: np.ndarray) -> np.ndarray:
-    return array if array.dtype.kind in "iu" else array.astype(np.float32, copy=False)
+    return array if array.dtype.kind in "biu" else array.astype(np.float32, copy=False)
 
 
-def noting_inputs(layer: keras.Layer, record: dict[int, Tensor]) -> Any:
+@contextlib.contextmanager
+def noting_inputs(layer: keras.Layer, record: dict[int, Tensor]) -> Iterator[None]:
     """Notes a layer's input under its `id` during a `with` block, unless it is in a traced loop."""
     call, level = layer.call, backend.trace_level()
 
@@ -153,7 +171,8 @@ def noting_inputs(layer: keras.Layer, record: dict[int, Tensor]) -> Any:
             record[id(layer)] = inputs
         return call(inputs, *args, **kwargs)
 
-    return _keras.overriding(layer, "call", noting)
+    with _keras.overriding(layer, "call", noting):
+        yield
 
 
 class _Watching(keras.StatelessScope):

@@ -5,7 +5,6 @@ state is in `Protection.lineage`:
 
 - `origin`: a checksum of each layer, from before the first task was trained.
 - `history`: the stamp, the task and the present weight of each `consolidate`.
-- `before`: the statistics as they were before the last `consolidate`, if they are small.
 """
 
 import contextlib
@@ -17,18 +16,14 @@ import keras
 import numpy as np
 
 from keras_conceptor import _keras
-from keras_conceptor.algebra.mixtures import MIN_ROWS
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.layers.base import TaskLayer
-from keras_conceptor.memory import records
 from keras_conceptor.memory.matrix import MatrixSite
 from keras_conceptor.memory.records import State
 from keras_conceptor.memory.site import Site
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
 
-#: Sums cannot be taken apart again, so a model keeps its earlier ones, up to this size.
-MAX_BEFORE_BYTES = 2**18
 _NOT_SUMS = ("anchor", "offset", "clock", "seed", "history", "allowance", "budget_mb")
 
 
@@ -96,23 +91,6 @@ def sums_of(site: Site) -> State:
     return {key: each for key, each in site.get_state().items() if not key.startswith(_NOT_SUMS)}
 
 
-def _packed_sums(protection: Protection) -> np.ndarray | None:
-    """The model's summed statistics with their history, if there are some and they are small."""
-    model, notes = protection.model, protection.notes
-    sites = {key: site for key, site in keyed_sites(model).items() if site.task_weight}
-    ridges = structure.layers_of(model, RidgeHead)
-    size = sum(site.stored_bytes() for site in sites.values())
-    size += sum(8 * (x.kernel.shape[0] + 1) * (x.kernel.shape[0] + 1 + x.units) for x in ridges)
-    if not protection.progress.finished or size > MAX_BEFORE_BYTES:
-        return None
-    state = {"history": history(protection), "unit": notes.unit, "growth": len(notes.growth)}
-    for index, ridge in enumerate(ridges):
-        state |= records.under(f"ridge_{index}.", ridge_sums(ridge))
-    for key, site in sites.items():
-        state |= records.under(f"{key}.", sums_of(site))
-    return records.pack(state)
-
-
 def ridge_sums(ridge: RidgeHead) -> State:
     state = ridge.get_state()
     return {key: state[key] for key in ridge.empty_sums()}
@@ -120,21 +98,10 @@ def ridge_sums(ridge: RidgeHead) -> State:
 
 @contextlib.contextmanager
 def recording(
-    protection: Protection,
-    weight: float,
-    decay: float,
-    rows: float,
-    data: Iterable[np.ndarray],
-    room: float,
+    protection: Protection, weight: float, decay: float, rows: float, data: Iterable[np.ndarray]
 ) -> Iterator[None]:
-    """Around the end of a task.
-
-    `data` is any statistics that tell its data from other data, and `room` the bytes that the
-    budget has for statistics.
-    """
+    """Around the end of a task. `data` is any statistics that tell its data from other data."""
     earlier, was_pretrained = history(protection) * [1, 1, decay], protection.progress.pretrained
-    # The difference of the sums before and after a handful of rows would be those rows.
-    before = _packed_sums(protection) if rows >= MIN_ROWS else None
     yield
     layers = structure.weighted_layers(protection.model)
     weights = (_stamp(values_of(layer)) for layer in layers if stock_weights(layer))
@@ -142,9 +109,6 @@ def recording(
     stamp = _stamp([earlier[:, 0], *weights, *([] if was_pretrained else [rows, *data])])
     state = {"history": np.vstack([earlier, [stamp, protection.progress.last, weight]])}
     state |= {key: each for key, each in protection.lineage.items() if key == "origin"}
-    room -= sum(site.stored_bytes() for site in structure.sites_of(protection.model))
-    if before is not None and before.nbytes <= room:
-        state["before"] = before
     protection.lineage = state
 
 

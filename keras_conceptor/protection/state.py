@@ -28,6 +28,7 @@ class Notes:
         selected: The task that was selected at the last `consolidate`.
         inputs, outputs: The model's, as serialized symbolic tensors.
         growth: The changes of shape, in order. The first `settled` were consolidated.
+        tally: The counts of the open task's labels: see `replay.tally`.
     """
 
     losses: dict[str, list[dict[str, Any]]] = dataclasses.field(default_factory=dict)
@@ -40,6 +41,8 @@ class Notes:
     outputs: Any = None
     growth: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     settled: int = 0
+    tally: dict[str, Any] = dataclasses.field(default_factory=dict)
+    fading: float = 1.0
 
 
 class Protection:

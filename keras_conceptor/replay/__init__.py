@@ -1,1 +1,1 @@
-"""What stands in for the old data, and how a later task rehearses it through the whole model."""
+"""What stands in for the old data, and the terms of the objective that use it."""

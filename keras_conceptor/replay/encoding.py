@@ -18,6 +18,7 @@ from keras_conceptor._keras import Tensor
 from keras_conceptor.algebra.mixtures import Examples, stack_padded
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
+from keras_conceptor.replay import columns
 
 #: How one entry is encoded, in a form that JSON holds.
 Code = dict[str, Any]
@@ -79,7 +80,7 @@ def call(protection: Protection, tensors: list[Tensor], training: bool = False) 
 
 def choose(model: keras.Model, arrays: list[np.ndarray]) -> list[Code]:
     has_table = bool(structure.layers_of(model, keras.layers.Embedding))
-    tables = lookups(model)
+    tables, maskings = lookups(model), structure.layers_of(model, keras.layers.Masking)
     layers = (
         [None] * (len(arrays) - len(tables)) + tables
         if len(arrays) >= len(tables)
@@ -95,7 +96,13 @@ def choose(model: keras.Model, arrays: list[np.ndarray]) -> list[Code]:
                 "value": float(array[array != 0].mean()),
             }
         elif has_table and array.ndim <= 2 and array.min() >= 0 and not (array % 1).any():
-            code |= {"kind": "tokens", **_markers(array.reshape(len(array), -1))}
+            rows = array.reshape(len(array), -1)
+            front = bool(np.sum(rows[:, 0] == 0) > np.sum(rows[:, -1] == 0))
+            code |= {"kind": "tokens", "front": front, **_markers(_moved(rows, False))}
+        elif array.ndim <= 2:
+            code["columns"] = columns.kinds_of(array.reshape(len(array), -1).astype(np.float32))
+        elif maskings:
+            code |= _padding(array, float(maskings[0].mask_value))
         codes.append(code)
     for code, array in zip(codes, arrays, strict=True):  # Masks and segments follow their tokens.
         for index, other in enumerate(arrays):
@@ -114,6 +121,29 @@ def choose(model: keras.Model, arrays: list[np.ndarray]) -> list[Code]:
     return codes
 
 
+def updated(codes: list[Code], arrays: list[np.ndarray]) -> list[Code]:
+    """Codes that hold for these entries too, whose texts may be longer."""
+    found = []
+    for code, array in zip(codes, arrays, strict=True):
+        if code["kind"] in ("tokens", "follower"):
+            code = {**code, "shape": max(code["shape"], list(array.shape[1:]))}
+        elif "columns" in code:
+            table = array.reshape(len(array), -1).astype(np.float32)
+            code = {**code, "columns": columns.still_true(code["columns"], table)}
+        found.append(code)
+    return found
+
+
+def make_valid(codes: list[Code], examples: Examples, rng: np.random.Generator) -> None:
+    """Gives, in place, the columns of samples values that real rows could have."""
+    start = 0
+    for code in (each for each in codes if each["kind"] == "numbers"):
+        size = math.prod(code["shape"])
+        if "columns" in code:
+            columns.make_valid(code["columns"], examples.numbers[:, start : start + size], rng)
+        start += size + ("padding" in code)
+
+
 def fits(codes: list[Code], arrays: list[np.ndarray]) -> bool:
     pairs = zip(codes, arrays, strict=False)
     same = (code["kind"] != "numbers" or code["shape"] == list(x.shape[1:]) for code, x in pairs)
@@ -126,13 +156,17 @@ def encode(codes: list[Code], arrays: list[np.ndarray]) -> Examples:
         rows = array.reshape(len(array), -1)
         if code["kind"] == "numbers":
             numbers.append(rows.astype(np.float32, copy=False))
+            if "padding" in code:  # A sequence's length is one more of its numbers.
+                numbers.append(
+                    _is_real(array, code["padding"]).sum(axis=1, keepdims=True, dtype="f")
+                )
         elif code["kind"] == "bag":
             ids = np.where(rows != 0, np.arange(1, rows.shape[1] + 1, dtype=np.int32), 0)
             sequences.append(
                 -np.sort(-ids, axis=1)[:, : max(np.count_nonzero(rows, axis=1).max(), 1)]
             )
         elif code["kind"] == "tokens":
-            rows = rows.astype(np.int32)
+            rows = (_moved(rows, False) if code.get("front") else rows).astype(np.int32)
             if code["last"]:
                 rows = np.where(
                     np.arange(rows.shape[1]) == np.count_nonzero(rows, axis=1)[:, None] - 1, 0, rows
@@ -149,6 +183,11 @@ def decode(model: keras.Model, codes: list[Code], examples: Examples) -> list[np
         if code["kind"] == "numbers":
             rows, start = examples.numbers[:, start : start + size], start + size
             rows = rows if "float" in code["dtype"] else np.rint(rows)
+            if "padding" in code:
+                rows = _with_padding(
+                    code, rows.reshape(count, *code["shape"]), examples.numbers[:, start]
+                )
+                start += 1
         elif code["kind"] == "bag":  # Its width follows the vocabulary.
             lookup = _keras.lookup_of(lookups(model)[code["lookup"]])
             width = lookup.max_tokens if lookup.pad_to_max_tokens else lookup.vocabulary_size()
@@ -162,6 +201,7 @@ def decode(model: keras.Model, codes: list[Code], examples: Examples) -> list[np
                 rows[np.arange(count), np.minimum(np.count_nonzero(rows, axis=1), size - 1)] = code[
                     "last"
                 ]
+            rows = _moved(rows, True) if code.get("front") else rows
         shape = [-1] if code["kind"] == "bag" else code["shape"]
         arrays.append(
             None if rows is None else rows.reshape(count, *shape).astype(code["dtype"], copy=False)
@@ -171,6 +211,30 @@ def decode(model: keras.Model, codes: list[Code], examples: Examples) -> list[np
             inside, outside = code["values"]
             arrays[index] = np.where(arrays[code["of"]] != 0, inside, outside).astype(code["dtype"])
     return arrays
+
+
+def _moved(rows: np.ndarray, to_the_end: bool) -> np.ndarray:
+    """The tokens of each row in their order, with all padding on the other side."""
+    return np.take_along_axis(rows, np.argsort((rows != 0) == to_the_end, 1, "stable"), axis=1)
+
+
+def _is_real(steps: np.ndarray, padding: float) -> np.ndarray:
+    return (steps != padding).reshape(*steps.shape[:2], -1).any(axis=-1)
+
+
+def _padding(steps: np.ndarray, value: float) -> Code:
+    """If all sequences of numbers are padded on one side, as cuDNN's kernels need them to be."""
+    changes = np.diff(_is_real(steps, value).astype(int), axis=1)
+    sides = [front for front in (False, True) if not np.any(changes == (-1 if front else 1))]
+    return {"padding": value, "front": sides[0]} if sides else {}
+
+
+def _with_padding(code: Code, steps: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    inside = np.arange(steps.shape[1]) < np.maximum(np.rint(lengths), 1)[:, None]
+    inside, value, steps = inside[:, :: -1 if code["front"] else 1], code["padding"], steps.copy()
+    steps[~_is_real(steps, value)] = value + 1e-3 * max(abs(value), 1)
+    steps[~inside] = value
+    return steps
 
 
 def _markers(rows: np.ndarray) -> dict[str, int]:

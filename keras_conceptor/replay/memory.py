@@ -4,82 +4,160 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, Self
 
+import keras
 import numpy as np
 
-from keras_conceptor.algebra import mixtures
-from keras_conceptor.algebra.discriminant import Gaussians
+from keras_conceptor.algebra import features, mixtures
+from keras_conceptor.algebra.features import FeatureMixture
 from keras_conceptor.algebra.mixtures import Component, Examples
-from keras_conceptor.memory import budget, records
+from keras_conceptor.memory import budget, guard, records
+from keras_conceptor.memory.matrix import MatrixSite
 from keras_conceptor.memory.records import State
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
+from keras_conceptor.replay import encoding, legacy
 from keras_conceptor.replay.encoding import Code
 
-#: The most of the budget that the summary takes.
+#: The most of the budget that this memory takes, unless a mean for each class takes more.
 SHARE_OF_BUDGET = 1 / 3
-# A component of low rank is narrower than its examples, so it is drawn this much wider.
+#: A component of low rank is narrower than its examples, so it is drawn this much wider.
 SPREAD = 1.4
 
+_SMALL = ("codes", "distance", "margins", "softness", "mass", "is_blurred")
 
-@dataclasses.dataclass
-class Kept:
+
+@dataclasses.dataclass(frozen=True)
+class Exemplars:
     """The user's own examples. `marks` has the head, label and priority of each."""
 
     examples: Examples
     marks: np.ndarray
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
 class ReplayMemory:
     """All of it is optional: a model may have inputs or outputs that it cannot describe.
 
     Attributes:
         codes: How the inputs are encoded.
         components: The mixture that describes them.
-        bounds: The least and the largest value of each number.
-        distance: How far the model sees the mixture's draws from real inputs, relative to the
+        bounds: The rounded range of each number.
+        distance: How far the model sees the mixture's samples from real inputs, relative to the
             distance between classes.
-        gaussians: The classes of a shared output layer, by `Answers.context`.
+        counts: For each shared output, each class's share of the labels, times `mass`.
+        features: By shared output, the inputs of its last layer.
         margins: Quantiles of how near the old predictions were to changing.
         softness: The rise of the loss for a change of every logit by 1, over the loss's scale.
         mass: The sum of the weights of the tasks.
+        is_blurred: Whether it keeps to the limits on what a statistic may say about one row.
     """
 
     codes: list[Code] = dataclasses.field(default_factory=list)
     components: list[Component] = dataclasses.field(default_factory=list)
     bounds: np.ndarray | None = None
     distance: float = 0.0
-    gaussians: Gaussians | None = None
+    counts: list[np.ndarray] = dataclasses.field(default_factory=list)
+    features: dict[int, FeatureMixture] = dataclasses.field(default_factory=dict)
     margins: list[float] = dataclasses.field(default_factory=list)
     softness: float = 0.0
     mass: float = 0.0
-    kept: Kept | None = None
+    kept: Exemplars | None = None
+    is_blurred: bool = False
 
     @classmethod
     def of(cls, protection: Protection) -> Self:
         return cls.from_state(protection.summary) if protection.summary else cls()
 
-    def draw(
-        self, weights: np.ndarray, count: int, spread: float, rng: np.random.Generator
-    ) -> tuple[Examples, np.ndarray]:
-        """Look-alikes of old inputs, with the head and the label of each."""
-        examples, source = mixtures.draw(self.components, weights, count, spread, rng)
-        assert self.bounds is not None
-        np.clip(examples.numbers, *self.bounds, out=examples.numbers)
-        return examples, np.array([(each.head, each.label) for each in self.components])[source]
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def scaled(self, factor: float) -> Self:
+        return self.replace(
+            components=mixtures.scaled(self.components, factor),
+            counts=[factor * each for each in self.counts],
+            features={index: each.scaled(factor) for index, each in self.features.items()},
+            mass=factor * self.mass,
+        )
+
+    def blurred(self, rows: float) -> Self:
+        """For a memory of format 2, whose largest task had that many rows."""
+        components = legacy.blurred(self.components, rows)
+        bounds = (
+            legacy.bounds(components, self.bounds)
+            if components and self.bounds is not None
+            else None
+        )
+        found = {
+            index: FeatureMixture(legacy.blurred(each.components, rows), each.residual)
+            for index, each in self.features.items()
+        }
+        return self.replace(
+            components=components,
+            bounds=bounds,
+            is_blurred=True,
+            features={k: x for k, x in found.items() if x.components},
+        )
+
+    def within(self, size: float) -> Self:
+        """Cut down to `size` bytes. Inputs too large for a component a class lose their labels."""
+        share = size / 2 / max(len(self.features), 1)
+        cut = self.replace(features={k: x.within(share) for k, x in self.features.items()})
+        size -= min(_size(cut.replace(components=[]).get_state()), size / 2)
+        size -= 0 if self.bounds is None else self.bounds.nbytes
+        components = mixtures.shrink(self.components, size)
+        if mixtures.nbytes(components) > size:
+            components = mixtures.shrink(mixtures.unlabelled(self.components), size)
+        return cut.replace(components=components if mixtures.nbytes(components) <= size else [])
 
     @property
     def masses(self) -> np.ndarray:
         return np.array([each.mass for each in self.components])
 
+    def shares(self, index: int, old_width: int, width: int) -> np.ndarray:
+        """Each class's share of an output's old labels. Format 2 has only the mixture's to go by."""
+        counts = (
+            self.counts[index] / (self.mass or 1)
+            if self.counts
+            else np.ones(old_width) / max(old_width, 2)
+        )
+        labels = np.array([each.label for each in self.components], int)
+        if not (self.counts or index) and len(labels) and labels.min() >= 0:
+            counts = np.bincount(labels, self.masses / self.masses.sum(), max(old_width, 2))[
+                -old_width:
+            ]
+        return np.pad(counts[:width], (0, max(width - len(counts), 0)))
+
+    def draw(
+        self, weights: np.ndarray, count: int, spread: float, rng: np.random.Generator
+    ) -> tuple[Examples, np.ndarray]:
+        """Samples like the old inputs, with the head and the label of each."""
+        examples, source = mixtures.draw(self.components, weights, count, spread, rng)
+        assert self.bounds is not None
+        np.clip(examples.numbers, *self.bounds, out=examples.numbers)
+        encoding.make_valid(self.codes, examples, rng)
+        return examples, np.array([(each.head, each.label) for each in self.components])[source]
+
+    def features_of(self, index: int, layer: keras.Layer) -> FeatureMixture | None:
+        """Those of one output. Where none were stored, the layer's input moment gives a Gaussian."""
+        (site, *_) = [x for x in guard.sites_on(layer.weights) if isinstance(x, MatrixSite)]
+        dim, found = site.linear.input_dim, self.features.get(index)
+        if found is not None and found.dim >= dim:  # Format 2 has more numbers behind the features.
+            return found if found.dim == dim else found.take(np.arange(dim))
+        if not site.task_weight:
+            return None
+        mean, covariance = features.gaussian(site.moment("inputs" if site.memory else "probes"))
+        return FeatureMixture.of_gaussian(mean[0], covariance, site.task_weight)
+
     def get_state(self) -> State:
-        small = ("codes", "distance", "margins", "softness", "mass")
-        state = {"about": records.to_json({name: getattr(self, name) for name in small})}
+        state = {"about": records.to_json({name: getattr(self, name) for name in _SMALL})}
         state |= records.under("mixture_", mixtures.get_state(self.components))
         if self.components and self.bounds is not None:
             state["bounds"] = self.bounds
-        if self.gaussians is not None:
-            state |= {f"classes_{k}": v.astype(np.float32) for k, v in vars(self.gaussians).items()}
+        state |= {f"counts_{index}": each for index, each in enumerate(self.counts)}
+        for index, each in self.features.items():
+            own = mixtures.get_state(each.components)
+            own |= records.moment_state("residual", each.residual.astype(np.float32))
+            state |= records.under(f"features_{index}_", own)
         if self.kept is not None:
             state |= {"kept_marks": self.kept.marks, "kept_numbers": self.kept.examples.numbers}
             state |= {f"kept_sequence_{i}": x for i, x in enumerate(self.kept.examples.sequences)}
@@ -88,13 +166,27 @@ class ReplayMemory:
     @classmethod
     def from_state(cls, state: Mapping[str, np.ndarray]) -> Self:
         found: dict[str, Any] = {**records.from_json(state["about"]), "bounds": state.get("bounds")}
+        found["components"] = mixtures.from_state(records.part("mixture_", state))
+        found["counts"], found["features"] = _listed("counts_", state), {}
+        for index in {int(key.split("_")[0]) for key in records.part("features_", state)}:
+            own = records.part(f"features_{index}_", state)
+            residual = records.read_moment("residual", own)
+            found["features"][index] = FeatureMixture(mixtures.from_state(own), residual)
         if classes := records.part("classes_", state):
-            found["gaussians"] = Gaussians(**{k: v.astype(np.float64) for k, v in classes.items()})
+            found["features"] = {0: legacy.features(classes, found["mass"])}
         if "kept_marks" in state:
-            sequences = records.part("kept_sequence_", state)
-            ordered = [sequences[str(index)] for index in range(len(sequences))]
-            found["kept"] = Kept(Examples(state["kept_numbers"], ordered), state["kept_marks"])
-        return cls(components=mixtures.from_state(records.part("mixture_", state)), **found)
+            examples = Examples(state["kept_numbers"], _listed("kept_sequence_", state))
+            found["kept"] = Exemplars(examples, state["kept_marks"])
+        return cls(**found)
+
+
+def _listed(prefix: str, state: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    found = records.part(prefix, state)
+    return [found[str(index)] for index in range(len(found))]
+
+
+def _size(state: State) -> int:
+    return sum(each.nbytes for key, each in state.items() if not key.startswith("kept_"))
 
 
 def total_bytes(protection: Protection) -> float:
@@ -104,9 +196,7 @@ def total_bytes(protection: Protection) -> float:
 
 
 def stored_bytes(protection: Protection) -> int:
-    return sum(
-        each.nbytes for key, each in protection.summary.items() if not key.startswith("kept_")
-    )
+    return _size(protection.summary)
 
 
 def kept_count(protection: Protection) -> int:

@@ -13,7 +13,7 @@ from keras_conceptor.merging import likeness, numbering, solving, statistics, su
 from keras_conceptor.merging.family import Family, Member
 from keras_conceptor.protection import soundness, structure
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.replay import answers, memory
+from keras_conceptor.replay import memory
 from keras_conceptor.surgery import duplicate
 
 
@@ -37,7 +37,7 @@ def merge(
     Args:
         models: Protected models of one shape, with no open task.
         base: The protected model that they left, if it had finished tasks. Those count once
-            without it too, but its share of a large model's statistics is then an estimate.
+            without it too, but its share of the statistics is then an estimate.
         names: A name or `None` for each task of the result, in the place of the models' own.
 
     Returns:
@@ -54,7 +54,8 @@ def merge(
         solving.merge_sites(family, merged)
         for key, ridge in merged.ridges.items():
             statistics.merge_ridge(family, key, ridge)
-        _join_summaries(family, tasks, protection)
+        protection.summary = summaries.join(family, tasks, protection).get_state()
+        summaries.solve_new_classes(family, protection)
         _settle(protection)
     duplicate.compile_like(protection.model, first.model)
     return protection.model
@@ -105,18 +106,6 @@ def _ancestor(base: Any, members: list[Member]) -> Member | None:
 def _has_tasks(model: keras.Model) -> bool:
     is_protected = structure.sites_of(model) or structure.layers_of(model, TaskLayer)
     return bool(is_protected and Protection.of(model).progress.finished)
-
-
-def _join_summaries(family: Family, tasks: numbering.Numbering, protection: Protection) -> None:
-    joined = summaries.join(family, tasks, protection)
-    protection.summary = joined.get_state()
-    # No model has weighed its own classes against another's, so no mean of their layers can.
-    if joined.gaussians is not None and summaries.know_other_classes(family):
-        layer: Any = answers.last_layer(protection)
-        solution = joined.gaussians.first(layer.kernel.shape[0]).classifier()
-        layer.set_weights([each.astype(layer.variable_dtype) for each in solution])
-        for site in structure.sites_of(layer):
-            site.settle(site.live_values(), [])
 
 
 def _settle(protection: Protection) -> None:

@@ -1,7 +1,6 @@
 """All that surrounds a `fit` of a protected model."""
 
 import contextlib
-import dataclasses
 import warnings
 from collections.abc import Iterator
 from typing import Any
@@ -9,167 +8,85 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor import _keras, backend
+from keras_conceptor import _keras
 from keras_conceptor.layers import ridge
-from keras_conceptor.observation import batches, forward, language, losses
+from keras_conceptor.observation import forward, losses
 from keras_conceptor.protection import freezing, lineage, optimizers, soundness, structure
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.replay import planning
-from keras_conceptor.training import lessons, step, tasks, updates
-from keras_conceptor.training.lessons import Lesson
+from keras_conceptor.training import checks, step, tasks, updates
+from keras_conceptor.training.session import Session
 
 
 @contextlib.contextmanager
 def training(
     protection: Protection,
-    lesson: Lesson,
+    y: Any,
     tracker: keras.Metric | None,
     is_plain: bool,
-    is_fit: bool,
+    is_watched: bool | None,
 ) -> Iterator[list[keras.callbacks.Callback]]:
     """Opens a task if need be and runs the block on it. Yields callbacks to put first.
 
     Args:
         protection: That of the model.
-        lesson: The data.
+        y: The labels, if they are arrays.
         tracker: A metric for the penalty.
         is_plain: Whether the model is a plain one, which opens no task by itself, and logs the
             penalty as a part of its loss.
-        is_fit: Whether this is a whole `fit`, not one batch.
+        is_watched: Whether callbacks look at the model between epochs; `None` for a single batch.
     """
     model = protection.model
     ridge.refuse_fit(model)
     if not model.compiled:
         raise ValueError("You must call `compile()` before training the model.")
-    if not model.built and type(model).call is not keras.Model.call and lesson.sample is not None:
-        with backend.variable_scope(model):
-            model(lesson.sample[:2].x)
     if not protection.progress.finished:
         protection.cover()
     structure.check(model)
     if protection.progress.pretrained or is_plain:
         protection.progress.require_trainable()
-    lessons.require_known_labels(protection, lesson)
+    if y is not None and is_watched is not None:
+        checks.require_labels_of_arrays(protection, y)
     if protection.progress.finished:
         updates.require_gentle_constraints(model)
     if protection.progress.open is None:
-        is_later_fit = is_fit and protection.progress.finished
-        rows = lesson.rows if is_later_fit and lesson.sample is not None and lesson.is_whole else 0
-        tasks.begin_task(protection, stirs=not planning.is_small_update(protection, rows))
-
+        tasks.begin_task(protection)
     with tasks.open_task_selected(protection), forward.managed(protection):
-        extra = _prepare(protection, lesson, is_fit)
+        _prepare(protection)
         lifeline = soundness.Lifeline(model, trains=True)
+        callbacks: list[keras.callbacks.Callback] = [_Watchdog(lifeline)]
+        if protection.progress.finished:
+            callbacks.append(_Sessions(protection, lifeline, bool(is_watched)))
+        if not losses.has_compiled_loss(model):
+            callbacks.append(_OwnLoss(protection))
         with (
             _keras.overriding(protection, "fitting", protection.progress.moment),
             lifeline.attached(),
             step.installed(protection, tracker, is_plain),
         ):
+            session = (
+                Session.of(protection)
+                if is_watched is None and protection.progress.finished
+                else None
+            )
             try:
-                yield [_Watchdog(lifeline), *extra]
+                yield callbacks
             finally:
                 _keras.forget_restored_epoch(model)
-            if not is_fit:
+            if is_watched is None:
                 _require_sound(lifeline)
+            if session is not None:
+                session.note()
 
 
-def _prepare(
-    protection: Protection, lesson: Lesson, is_fit: bool
-) -> list[keras.callbacks.Callback]:
-    model, callbacks = protection.model, []
+def _prepare(protection: Protection) -> None:
     lineage.note_origin(protection)
     protection.set_progress(started=True)
     protection.trained = None
-    optimizers.prepare(model)
+    optimizers.prepare(protection.model)
     if protection.progress.finished:
-        freezing.warn_of_free_weights(model)
+        freezing.warn_of_free_weights(protection.model)
         protection.last_values()
-        key = (
-            protection.progress.moment,
-            id(_keras.compile_arguments(model)),
-            len(protection.notes.growth),
-        )
-        if is_fit or protection.scratch.get("prepared") != key:
-            found = _read_loss(protection, lesson)
-            course = _course(protection, lesson, found, _scale(protection, lesson, found), is_fit)
-            with backend.variable_scope(model):
-                callbacks = planning.plan(protection, course)
-            protection.scratch["prepared"] = key
-    if not losses.has_compiled_loss(model):
-        callbacks.append(_OwnLoss(protection))
     tasks.refresh_sites(protection)
-    return callbacks
-
-
-def _read_loss(protection: Protection, lesson: Lesson) -> list[losses.OutputLoss]:
-    """The loss that is about to be minimized. A new head's real numbers are sized by the labels."""
-    model, known = protection.model, protection.notes.losses.get(protection.head_key())
-    sites = structure.sites_of(model)
-    if lesson.sample is None or not any(site.method.weighs_by_loss for site in sites):
-        return []
-    answers = forward.answers(protection, forward.first_rows(model, lesson.sample, 64).x)
-    if known:
-        spreads = [each["spread"] if each["family"] == "other" else None for each in known]
-    else:
-        labels = losses.per_output(model, lesson.sample.y, answers.outputs)
-        spreads = [
-            None if y is None or not np.isfinite(y).all() else losses.spread_of(y) for y in labels
-        ]
-    found = answers.read_losses(model, spreads)
-    if answers.mask is None:  # With one, Keras divides by the real positions.
-        weights = lesson.sample.weights if lesson.sample_weight is None else lesson.sample_weight
-        share = language.share_of_text(model, found[0], weights)
-        found[0] = dataclasses.replace(found[0], factor=share * found[0].factor)
-    return found
-
-
-def _scale(protection: Protection, lesson: Lesson, found: list[losses.OutputLoss]) -> float:
-    """Gives the penalty the scale of that loss, and returns the scale."""
-    notes = protection.notes
-    scale = sum(each.scale * (lesson.batch_size if each.summed else 1) for each in found)
-    if not losses.has_compiled_loss(protection.model):
-        scale = notes.own_scale or scale
-    for site in structure.sites_of(protection.model):
-        site.strength.assign(scale / notes.unit if scale and notes.unit else 1.0)
-    return scale or notes.unit or 1.0
-
-
-def _course(
-    protection: Protection,
-    lesson: Lesson,
-    found: list[losses.OutputLoss],
-    scale: float,
-    is_fit: bool,
-) -> planning.Course | None:
-    if lesson.sample is None:
-        return None
-    y, labels = batches.arrays(lesson.sample.y), None
-    if [each.family for each in found] == ["softmax"] and len(y) == 1 and y[0].ndim <= 2:
-        labels = y[0].ravel() if y[0].size == len(y[0]) else y[0].argmax(axis=-1)
-        labels = labels.astype(np.int64) if (labels >= 0).all() else None
-    rows = lesson.rows if is_fit and lesson.is_whole else 0
-    steps = lesson.epochs * -(-rows // lesson.batch_size) if rows else np.inf
-    labels = labels if is_fit else None  # One batch says little about which classes there are.
-    targets = None
-    weights = (lesson.sample_weight, lesson.class_weight, lesson.sample.weights)
-    is_weighted = any(each is not None for each in weights)
-    if labels is not None and y[0].size > len(y[0]):
-        is_weighted = is_weighted or not np.isin(y[0], (0, 1)).all()
-    if [each.family for each in found] == ["other"] and len(y) == 1 and rows and not is_weighted:
-        targets = y[0].reshape(len(y[0]), -1).astype(np.float32)
-        is_plain = np.isfinite(targets).all() and losses.is_squared_error(protection.model, targets)
-        targets = targets if is_plain else None
-    return planning.Course(
-        lesson.sample,
-        labels,
-        targets,
-        rows,
-        lesson.batch_size,
-        steps,
-        scale,
-        lesson.is_watched,
-        is_weighted,
-    )
 
 
 def _require_sound(lifeline: soundness.Lifeline, raises: bool = True) -> None:
@@ -199,6 +116,41 @@ class _Watchdog(keras.callbacks.Callback):
         _require_sound(self.lifeline, raises=not self.model.stop_training)
 
 
+class _Sessions(keras.callbacks.Callback):
+    """Keeps the `Session` in step with the epochs, and refits before anything sees the model."""
+
+    def __init__(
+        self, protection: Protection, lifeline: soundness.Lifeline, is_watched: bool
+    ) -> None:
+        super().__init__()
+        self.protection, self.lifeline, self.is_watched = protection, lifeline, is_watched
+        self.session: Session | None = None
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        _keras.take_state_back(self.protection.model)
+        self.session = Session.of(self.protection)  # Not sooner: a backup may have been loaded.
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if not soundness.ruined_weight(self.model):
+            tasks.settle(self.protection)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        assert self.session is not None
+        try:
+            self.session.end_epoch()
+        except ValueError:
+            self.lifeline.restore()
+            tasks.forget_data(self.protection)
+            raise
+        if self.is_watched:
+            tasks.settle(self.protection)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if any(each.use_ema for each in optimizers.leaves(self.model)) and self.session:
+            self.session.refit.is_due = True  # Moving averages have taken the weights' place.
+        tasks.settle(self.protection)
+
+
 class _OwnLoss(keras.callbacks.Callback):
     """A loss that the model makes itself cannot be read, so its first value gives its scale."""
 
@@ -215,5 +167,3 @@ class _OwnLoss(keras.callbacks.Callback):
         ]
         if values and np.isfinite(values).all() and max(values) > notes.own_scale:
             notes.own_scale = max(values)
-            for site in structure.sites_of(self.model) if notes.unit else ():
-                site.strength.assign(notes.own_scale / notes.unit)

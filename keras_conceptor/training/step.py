@@ -19,6 +19,7 @@ from keras_conceptor.protection import freezing, structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.sites.taps import all_of
 from keras_conceptor.training import updates
+from keras_conceptor.training.objective import Objective
 
 
 @contextlib.contextmanager
@@ -37,16 +38,16 @@ def installed(
     for site in structure.sites_of(model):
         if site.carrier is not None:
             terms[id(site)] = functools.partial(site.penalty, remembers)
-    rehearsal = protection.scratch.get("rehearsal")
-    if rehearsal is not None:
-        terms[id(rehearsal)] = rehearsal.penalty
-    key = (list(terms), remembers, rehearsal and rehearsal.key, shows_penalty)
+    objective = Objective(protection) if remembers else None
+    if objective is not None and objective.replay is not None:
+        terms[id(protection)] = objective.replay_loss
+    key = (list(terms), objective and objective.key, shows_penalty)
     if protection.scratch.get("step") != key:
         protection.scratch["step"], model.train_function = key, None
-
     step = _penalized(model, model.train_step, terms, tracker, shows_penalty, remembers)
     managers = [updates.hooked(protection), _keras.overriding(model, "train_step", step)]
-    managers += [] if rehearsal is None else [rehearsal.shaping_the_step()]
+    if objective is not None:
+        managers += [objective.in_the_loss(), _feeding(protection)]
     for weight in freezing.held_weights(model) if remembers else ():
         managers.append(_keras.overriding(weight, "assign", _outside_steps(weight.assign)))
     # These constraints only watch for loops that have no penalty, and would cost a step a copy.
@@ -60,6 +61,20 @@ def installed(
     finally:
         for each in idle:
             each.variable.constraint = each.constraint if each.sites else None
+
+
+def _feeding(protection: Protection) -> contextlib.AbstractContextManager[None]:
+    """Shows each batch to the `Session`, whatever it came from, so that no data is read ahead."""
+    model, make = protection.model, protection.model.make_train_function
+
+    def make_fed(force: bool = False) -> None:
+        if force or model.train_function is None:
+            make(force=True)
+            model.train_function = backend.fed(
+                model, model.train_function, lambda data: protection.scratch["session"].feed(data)
+            )
+
+    return _keras.overriding(model, "make_train_function", make_fed)
 
 
 def _penalized(
@@ -81,6 +96,13 @@ def _penalized(
     def step(*arguments: Any) -> Any:
         token = guard.current_step.set(state := guard.Step({}, {}, {}))
         try:
+            if remembers:
+                given = arguments[-1]
+                arguments, state.extras = (*arguments[:-1], given["data"]), given
+                state.scale, state.own_scale = (
+                    given["shared"]["scales"][0],
+                    given["shared"]["scales"][1],
+                )
             found = backend.differentiate_step(model, objective, arguments)
             state.gradients, state.shown, state.values, arguments = found
             waiting = len(state.gradients)

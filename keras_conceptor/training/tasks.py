@@ -10,10 +10,7 @@ from keras_conceptor.protection.state import Protection
 
 
 def begin_task(
-    protection: Protection,
-    name: int | str | None = None,
-    units: int | None = None,
-    stirs: bool = True,
+    protection: Protection, name: int | str | None = None, units: int | None = None
 ) -> int:
     model, before, heads = protection.model, protection.progress, protection.heads
     structure.check(model)
@@ -31,13 +28,15 @@ def begin_task(
     if not is_under_way:
         protection.last_values()
         protection.trained = None
+        forget_data(protection)
         with backend.variable_scope(model):
             if before.open is None or units is not None:
                 for layer in heads:
                     layer.start_task(task, units)
             if before.open is None and task == before.finished:
                 for site in structure.matrices_of(model):
-                    if stirs or not site.method.weighs_by_loss:  # The paper's methods need it.
+                    # Over many updates of a shared head, the noise would add up.
+                    if heads or not site.method.weighs_by_loss:
                         site.start_task()
     protection.set_progress(open=task, selected=task, names=names)
     refresh_sites(protection)
@@ -45,6 +44,18 @@ def begin_task(
         optimizers.clear_state(model)
         optimizers.prepare(model)
     return task
+
+
+def forget_data(protection: Protection) -> None:
+    """Drops the counts and the sample of the open task's data."""
+    protection.notes.tally = {}
+    for key in ("session", "settle"):
+        protection.scratch.pop(key, None)
+
+
+def settle(protection: Protection) -> None:
+    """Refits the last layer, if `train_on_batch` has left that to whoever looks at it next."""
+    protection.scratch.get("settle", lambda: None)()
 
 
 def refresh_sites(protection: Protection) -> None:

@@ -61,6 +61,7 @@ def _with_penalty(optimizer: keras.Optimizer, gradients: Any, weights: Any) -> l
             own = (
                 0.0 if totals[index] is None else ops.convert_to_tensor(totals[index], sparse=False)
             )
+            own = own if step.own_scale is None else own * ops.cast(step.own_scale, extra.dtype)
             totals[index] = own + optimizer.scale_loss(extra)
     return totals
 

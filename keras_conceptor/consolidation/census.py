@@ -1,0 +1,65 @@
+"""What the replay memory needs of a task, taken from every row as it passes."""
+
+from typing import Any
+
+import numpy as np
+
+from keras_conceptor.observation import batches, losses
+from keras_conceptor.observation.batches import Batch
+from keras_conceptor.observation.labels import Labels
+from keras_conceptor.observation.observer import Observer
+from keras_conceptor.observation.sampling import Reservoir
+
+# Enough of a task to describe it: this many examples of each class, and at least of ten classes.
+_ROWS_PER_CLASS, _MOST_ROWS, _FEATURE_FLOATS = 1500, 2**15, 2**24
+
+
+class Census:
+    """Class counts, and stratified samples of the inputs and of each last layer's features.
+
+    Attributes:
+        losses: Those of the outputs that have one. The other lists have an entry for each.
+        inputs: Its groups are the examples' classes plus 1, or 0 where there is no single class.
+        sums, totals: The weighted sums of the labels by class, and of the positions.
+    """
+
+    def __init__(self, observer: Observer, rng: np.random.Generator) -> None:
+        self.observer, self.rng = observer, rng
+        self.losses = [loss for loss in observer.losses if loss.family != "none"]
+        width = max((x.shape[-1] for x in batches.arrays(observer.outputs)), default=1)
+        rows = min(_ROWS_PER_CLASS * max(width, 10), _MOST_ROWS)
+        self.inputs = Reservoir(rng, rows)
+        self.features = [Reservoir(rng, rows, _FEATURE_FLOATS) for _ in self.losses]
+        self.sums: list[Any] = [0.0] * len(self.losses)
+        self.totals = [0.0] * len(self.losses)
+
+    def add(self, batch: Batch, answers: list[Any]) -> None:
+        observer, groups = self.observer, None
+        given = (
+            losses.per_output(observer.model, x, observer.outputs) for x in (batch.y, batch.weights)
+        )
+        live = [x for x in zip(observer.losses, *given, strict=True) if x[0].family != "none"]
+        for index, (scores, mask, features) in enumerate(answers):
+            loss, labels = live[index][0], Labels.read(*live[index], scores.shape)
+            if labels is None or not _fit(labels, scores):
+                labels = Labels.predicted(loss, scores, batch.row_weights)
+            labels = labels.masked(mask)
+            self.sums[index] += labels.sums()
+            self.totals[index] += float(labels.weights.sum(dtype=np.float64))
+            classes, real = labels.classes(loss), labels.weights > 0
+            if features is not None and features.shape[:-1] == real.shape and real.any():
+                self.features[index].add(
+                    Batch(features[real], None, labels.weights[real]), classes[real] + 1
+                )
+            if index == 0 and scores.ndim == 2 and loss.of_classes:
+                is_binary = scores.shape[1] == 1  # Its classes are 0 and 1.
+                groups = classes + 1 + is_binary if loss.family == "softmax" or is_binary else None
+        self.inputs.add(batch, groups)
+
+
+def _fit(labels: Labels, scores: np.ndarray) -> bool:
+    """Whether they are for these scores. If not, the model's own answers serve."""
+    is_known = not labels.is_sparse or labels.values.max(initial=0) < labels.width
+    return (
+        labels.weights.shape == scores.shape[:-1] and is_known and np.isfinite(labels.values).all()
+    )

@@ -1,0 +1,96 @@
+"""The layer that makes each output from features, if it is a plain linear one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+from keras_conceptor import _keras
+from keras_conceptor._keras import Tensor
+from keras_conceptor.observation.losses import OutputLoss
+from keras_conceptor.protection import structure
+
+#: A head of more inputs than this is not refitted: the work grows with their cube.
+MAX_FEATURES = 4096
+_LINEAR = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D)
+
+
+def output_layers(model: keras.Model) -> list[keras.Layer | None]:
+    """For each output in turn, the protected `Dense` or 1×1 convolution that is last before it."""
+    if not structure.has_graph(model):
+        return [_last_in(model)]
+    found = []
+    for output in model.outputs:
+        layer, inputs = _keras.producer(output)
+        while len(inputs) == 1 and not (
+            isinstance(layer, keras.Layer) and structure.variables_of(layer)
+        ):
+            layer, inputs = _keras.producer(inputs[0])
+        found.append(_last_in(layer) if isinstance(layer, keras.Layer) else None)
+    return found
+
+
+def _last_in(owner: keras.Layer) -> keras.Layer | None:
+    for site in structure.matrices_of(owner)[-1:]:
+        layer, linear = site.layer, site.linear
+        if isinstance(layer, _LINEAR) and not (linear.adapter or linear.groups):
+            if linear.input_dim == linear.kernel.shape[-2] <= MAX_FEATURES:
+                return layer
+    return None
+
+
+@dataclass(frozen=True)
+class Head:
+    """An output's scores are `gain * activation(features @ kernel + bias) + offset`."""
+
+    activation: Callable[[Tensor], Tensor]
+    gain: float
+    offset: float
+
+    @classmethod
+    def of(
+        cls, layer: Any, loss: OutputLoss, matrix: np.ndarray, features: Any, scores: np.ndarray
+    ) -> Head | None:
+        """`None` unless that holds of these features and scores. The bias is `matrix`'s last row."""
+        if features is None or features.shape != (*scores.shape[:-1], len(matrix) - 1):
+            return None
+        activation = keras.activations.linear if loss.of_classes else layer.activation
+        rows, wanted = (x.reshape(-1, x.shape[-1])[:256] for x in (features, scores))
+        found = cls(activation, 1.0, 0.0).scores(rows, matrix)
+        if found.shape != wanted.shape or not np.isfinite(found + wanted).all():
+            return None
+        if loss.family == "softmax":
+            found, wanted = (x - x.mean(axis=-1, keepdims=True) for x in (found, wanted))
+        both = np.stack([found.ravel(), np.ones(found.size)], axis=1)
+        for gain, offset in ((1.0, 0.0), np.linalg.lstsq(both, wanted.ravel())[0]):
+            # Half precision is this far off.
+            if np.std(gain * found + offset - wanted) + abs(
+                np.mean(gain * found + offset - wanted)
+            ) <= 0.02 * wanted.std() + 0.01 * abs(wanted.mean()):
+                return cls(activation, float(gain), float(offset))
+        return None
+
+    def scores(self, features: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+        found = features @ matrix[:-1] + matrix[-1]
+        if self.activation is not keras.activations.linear:
+            found = ops.convert_to_numpy(self.activation(ops.convert_to_tensor(found)))
+        return self.gain * found + self.offset
+
+
+def matrix_of(layer: Any, values: Any = None) -> np.ndarray:
+    """The kernel with the bias, or zeros, as its last row. `values` has others by `id`."""
+    kernel, *bias = (
+        ops.convert_to_numpy(values[id(w)] if values else w) for w in _keras.own_weights(layer)
+    )
+    kernel = kernel.reshape(kernel.shape[-2:])
+    return np.vstack([kernel, bias[0] if bias else 0 * kernel[0]]).astype(np.float32)
+
+
+def assign(layer: Any, matrix: np.ndarray) -> None:
+    for weight, values in zip(_keras.own_weights(layer), (matrix[:-1], matrix[-1]), strict=False):
+        weight.assign(values.reshape(weight.shape).astype(weight.dtype))

@@ -1,0 +1,68 @@
+"""A sample of bounded size from data that is seen once."""
+
+import keras
+import numpy as np
+
+from keras_conceptor.observation.batches import Batch
+
+
+class Reservoir:
+    """A stratified sample: each group has an equal claim to the room, so a rare one is kept whole.
+
+    Each row gets a random key, and each group keeps its rows below a bar that falls as the sample
+    fills. That bar is the chance that one of the group's rows is in the sample.
+
+    Args:
+        rows, floats: The most that the sample holds.
+    """
+
+    def __init__(self, rng: np.random.Generator, rows: int, floats: int = 2**25) -> None:
+        self.rng, self.rows, self.floats = rng, rows, floats
+        self.parts: list[tuple[Batch, np.ndarray, np.ndarray]] = []
+        self.bars, self.seen, self.held = np.ones(0), 0, 0
+
+    def add(self, batch: Batch, groups: np.ndarray | None = None) -> None:
+        """`groups` has a number from 0 for each row."""
+        groups = np.zeros(len(batch), np.int64) if groups is None else groups
+        if (missing := groups.max(initial=0) + 1 - len(self.bars)) > 0:
+            self.bars = np.pad(self.bars, (0, missing), constant_values=1)
+        if not self.seen:
+            size = sum(int(np.prod(shape)) for shape in batch.shapes)
+            self.rows = min(self.rows, max(self.floats // size, 8))
+        keys = self.rng.random(len(groups))
+        taken = np.flatnonzero(keys < self.bars[groups])
+        self.seen, self.held = self.seen + len(groups), self.held + len(taken)
+        if len(taken):
+            self.parts.append((batch[taken], groups[taken], keys[taken]))
+        if self.held > 1.5 * self.rows:
+            self.sample()
+
+    def sample(self) -> tuple[Batch, np.ndarray, np.ndarray]:
+        """The rows in random order, their groups, and how many rows each stands for.
+
+        Sequences of several lengths are padded with zeros at the end.
+        """
+        batches, *numbers = zip(*self.parts, strict=True)
+        groups, keys = map(np.concatenate, numbers)
+        order = np.lexsort((keys, groups))
+        ranks = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+        order = order[np.lexsort((keys[order], ranks))]
+        kept, dropped = order[: self.rows], order[self.rows :]
+        np.minimum.at(self.bars, groups[dropped], keys[dropped])
+        kept = kept[np.argsort(keys[kept] / self.bars[groups[kept]])]
+        shapes = [np.max(each, axis=0) for each in zip(*(x.shapes for x in batches), strict=True)]
+        batch, groups = Batch.join([_padded(x, shapes) for x in batches])[kept], groups[kept]
+        self.parts, self.held = [(batch, groups, keys[kept])], len(kept)
+        return batch, groups, 1 / self.bars[groups]
+
+
+def _padded(batch: Batch, shapes: list[np.ndarray]) -> Batch:
+    if all(np.array_equal(*pair) for pair in zip(batch.shapes, shapes, strict=True)):
+        return batch
+    wanted = iter(shapes)
+
+    def pad(array: np.ndarray) -> np.ndarray:
+        return np.pad(array, [(0, n) for n in (0, *(next(wanted) - array.shape[1:]).astype(int))])
+
+    flat = [None if leaf is None else pad(leaf) for leaf in keras.tree.flatten(batch.parts)]
+    return Batch(*keras.tree.pack_sequence_as(batch.parts, flat))

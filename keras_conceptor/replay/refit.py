@@ -1,0 +1,194 @@
+"""Solving an output layer on its features, for new data and for what stands in for the old."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+from scipy import optimize
+
+from keras_conceptor import _keras, backend
+from keras_conceptor._keras import Tensor
+from keras_conceptor.algebra import features
+from keras_conceptor.memory import guard
+from keras_conceptor.observation import forward, heads, losses
+from keras_conceptor.observation.losses import OutputLoss
+from keras_conceptor.protection.state import Protection
+from keras_conceptor.replay import objective
+
+#: The pull towards the trained weights: the loss that half of a mean squared change of the scores
+#: costs. It keeps the layer from fitting the noise of a few thousand rows.
+PULL = 0.005
+_STEPS = 40
+# Keras clips probabilities near here, which would leave a badly wrong row no gradient.
+_CLIP = 12.0
+
+
+@dataclass(frozen=True)
+class OldRows:
+    """Features with targets, as `objective.divergence` takes them."""
+
+    features: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray
+    among: np.ndarray
+
+
+@dataclass(frozen=True)
+class NewRows:
+    """Features with labels for the compiled `loss`.
+
+    Attributes:
+        labels, dense: As that loss takes them, and as a row for each.
+        unmarked: As `objective.without_unmarked` takes it, if there are such classes.
+    """
+
+    features: np.ndarray
+    labels: np.ndarray
+    dense: np.ndarray
+    weights: np.ndarray
+    unmarked: dict[str, np.ndarray] | None
+    loss: Any
+
+
+def is_free(layer: keras.Layer) -> bool:
+    """Whether all of the layer trains, with no constraint."""
+    guards = list(map(guard.guard_of, _keras.own_weights(layer)))
+    return all(x is not None and x.variable.trainable and not x.own_constraint for x in guards)
+
+
+def solve(
+    protection: Protection,
+    layer: keras.Layer,
+    head: heads.Head,
+    loss: OutputLoss,
+    old: OldRows,
+    new: NewRows | None,
+) -> np.ndarray:
+    """The layer's matrix at the least weighted loss, by L-BFGS from where it is."""
+    parts: list[Any] = [old] if new is None else [old, new]
+    start, total = heads.matrix_of(layer), sum(float(each.weights.sum()) for each in parts)
+    basis = _basis(parts, has_bias=len(_keras.own_weights(layer)) > 1) / head.gain
+    # A rare class has little curvature, so it takes larger steps.
+    shares = old.weights @ old.targets + (0 if new is None else new.weights @ new.dense)
+    strides = (shares / total + PULL) ** -0.5 if loss.of_classes else np.float32(loss.spread)
+    pull = np.full(
+        (basis.shape[1], 1),
+        PULL / loss.spread**2 / (start.shape[1] if loss.family != "softmax" else 1),
+    )
+    pull[-1] /= 100  # The bias is nearly free.
+    given = [{k: x for k, x in vars(each).items() if k != "loss"} for each in parts]
+    given = keras.tree.map_structure(_tensor, given)
+    gradient = _gradient(protection, layer, head, loss, new, total)
+
+    def change(flat: np.ndarray) -> np.ndarray:
+        return flat.reshape(basis.shape[1], -1) * strides
+
+    def evaluate(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        step = change(flat)
+        found, value = gradient((start + basis @ step).astype(np.float32), given)
+        slope = (basis.T @ found["matrix"] + pull * step) * strides
+        return float(value) + np.sum(pull * step**2) / 2, slope.ravel()
+
+    first = np.zeros(basis.shape[1] * start.shape[1])
+    options = {"maxiter": _STEPS, "maxfun": 2 * _STEPS, "ftol": 1e-6, "gtol": 0, "maxcor": 6}
+    best = optimize.minimize(evaluate, first, jac=True, method="L-BFGS-B", options=options)
+    return start + basis @ change(best.x) if np.isfinite(best.fun) else start
+
+
+def _basis(parts: list[Any], has_bias: bool) -> np.ndarray:
+    """Changes of the matrix that each move the scores by 1, and independently of each other."""
+    rows, weights = (
+        np.concatenate([getattr(x, k) for x in parts]) for k in ("features", "weights")
+    )
+    shares = (weights / weights.sum()).astype(np.float32)
+    centre = shares @ rows * has_bias
+    scaled = (rows - centre) * np.sqrt(shares)[:, None]
+    white = features.whitening((scaled.T @ scaled).astype(np.float64))
+    bias = np.append(np.zeros(len(white)), has_bias)
+    return np.column_stack([np.vstack([white, -centre @ white]), bias])
+
+
+def _tensor(array: np.ndarray | None) -> Tensor:
+    if array is None:
+        return None
+    return ops.convert_to_tensor(array.astype(np.float32 if array.dtype.kind == "f" else np.int32))
+
+
+def _gradient(
+    protection: Protection,
+    layer: keras.Layer,
+    head: heads.Head,
+    loss: OutputLoss,
+    new: NewRows | None,
+    total: float,
+) -> Callable[[np.ndarray, Any], Any]:
+    own = None if new is None else new.loss
+    guards: list[Any] = list(map(guard.guard_of, _keras.own_weights(layer)))
+    size = loss.scale
+    if new is not None:  # Its reduction and its weight among the outputs are no part of this.
+        scores = ops.convert_to_tensor(head.scores(new.features[:64], heads.matrix_of(layer)))
+        outputs = ops.convert_to_numpy(objective.as_output(loss, scores, 2))
+        size = losses.size_on_rows(own, loss, outputs) * loss.scale / loss.factor
+
+    def run(tap: Any, matrix: Tensor, given: Any, numbers: Tensor, anchor: Tensor) -> Any:
+        matrix = tap("matrix", matrix)
+        gain, offset, size, total = (numbers[index] for index in range(4))
+
+        def scores(part: Any) -> Tensor:
+            return (
+                gain * head.activation(ops.matmul(part["features"], matrix[:-1]) + matrix[-1])
+                + offset
+            )
+
+        old = given[0]
+        value = ops.sum(
+            old["weights"] * objective.divergence(loss, scores(old), old["targets"], old["among"])
+        )
+        for part in given[1:]:
+            value += ops.sum(part["weights"] * _new_loss(loss, own, size, scores(part), part))
+        value /= total
+        change = matrix - anchor
+        for each, increment in zip(guards, (change[:-1], change[-1]), strict=False):
+            for regularizer in _regularizers(each):
+                value += regularizer(ops.reshape(increment, each.variable.shape)) / loss.scale
+        return value, {"matrix": matrix}, value
+
+    key = (loss, own, head.activation, new is not None and new.unmarked is None)
+    function = forward.traced_once(
+        protection, f"refit {id(layer)}", key, lambda: backend.differentiate_taps(run)
+    )
+    anchor = heads.matrix_of(layer, {id(x.variable): x.frozen for x in guards})
+    numbers = np.array([head.gain, head.offset, size, total], np.float32)
+    return lambda matrix, given: function(matrix, given, numbers, anchor)
+
+
+def _regularizers(found: guard.Guard) -> list[Any]:
+    """The user's own, which act on the increment."""
+    of_kernel = [
+        x.method.increment_regularizer for x in found.sites if x.weights[0] is found.variable
+    ]
+    return [each for each in (found.own, *of_kernel[:1]) if each is not None]
+
+
+def _new_loss(loss: OutputLoss, own: Any, size: Tensor, scores: Tensor, given: Any) -> Tensor:
+    """By row, over the loss's scale."""
+    rest = 0.0
+    if given["unmarked"] is not None:
+        scores, rest = objective.without_unmarked(loss, scores, given["unmarked"])
+    if loss.family == "softmax":
+        scores = ops.log_softmax(scores)
+        rest += ops.sum(given["dense"] * ops.relu(-_CLIP - scores), axis=-1)
+        scores = ops.maximum(scores, -_CLIP)
+    elif loss.family == "sigmoid":
+        low, high = ops.relu(-_CLIP - scores), ops.relu(scores - _CLIP)
+        rest += ops.mean(given["dense"] * low + (1 - given["dense"]) * high, axis=-1)
+        scores = ops.clip(scores, -_CLIP, _CLIP)
+    function = own.call if isinstance(own, keras.Loss) else own
+    values = ops.cast(
+        function(ops.cast(given["labels"], "float32"), objective.as_output(loss, scores, 2)),
+        "float32",
+    )
+    return rest + (ops.mean(values, axis=-1) if len(values.shape) > 1 else values) / size

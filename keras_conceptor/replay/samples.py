@@ -1,0 +1,186 @@
+"""Generative replay: samples from the memory with the old model's answers, made a block at a time."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_conceptor._keras import Tensor
+from keras_conceptor.algebra.mixtures import Examples
+from keras_conceptor.observation import curvature, forward
+from keras_conceptor.observation.losses import OutputLoss
+from keras_conceptor.protection import structure
+from keras_conceptor.protection.state import Protection
+from keras_conceptor.replay import answers, encoding, objective
+from keras_conceptor.replay.memory import SPREAD, ReplayMemory
+
+#: The share of replayed rows that are exemplars, if there is a mixture too.
+EXEMPLAR_SHARE = 0.25
+#: Under one softmax, the share of a target that is the sample's label. The rest is the old
+#: model's answer, whose errors would add up over many updates.
+LABEL_SHARE = 0.5
+# The rows and the numbers of one block. Blocks that are small enough to keep come round again.
+_BLOCK_ROWS, _BLOCK_FLOATS, _BLOCKS, _KEPT_FLOATS = 1024, 2**21, 32, 2**25
+
+
+@dataclass(frozen=True)
+class Block:
+    """Samples, what the old model made of them, and the head and label of each."""
+
+    entries: list[np.ndarray]
+    old: answers.Answers
+    marks: np.ndarray
+
+
+class Samples:
+    """Block `i` depends on the saved state alone, so a resumed run replays what an unbroken one does."""
+
+    def __init__(
+        self, protection: Protection, memory: ReplayMemory, teacher: forward.Values, floats_out: int
+    ) -> None:
+        self.protection, self.memory, self.teacher = protection, memory, teacher
+        self.site = structure.sites_of(protection.model)[0]
+        floats = floats_out + sum(math.prod(code["shape"]) for code in memory.codes)
+        self.rows = int(np.clip(2 ** int(np.log2(_BLOCK_FLOATS / floats)), 8, _BLOCK_ROWS))
+        self.repeats = _BLOCKS * self.rows * floats <= _KEPT_FLOATS
+
+    @property
+    def exist(self) -> bool:
+        return bool(self.memory.components) or self.memory.kept is not None
+
+    def block(self, index: int, spread: float = SPREAD) -> Block:
+        memory, parts = self.memory, []
+        rng = self.site.random_generator(3, index)
+        if memory.kept is not None:
+            count = round(self.rows * (EXEMPLAR_SHARE if memory.components else 1))
+            rows = np.resize(rng.permutation(len(memory.kept.marks)), count)
+            parts.append((memory.kept.examples[rows], memory.kept.marks[rows, :2].astype(int)))
+        if memory.components:
+            count = self.rows - sum(len(x) for x, _ in parts)
+            parts.append(memory.draw(memory.masses, count, spread, rng))
+        examples, marks = parts[0]
+        if parts[1:]:
+            order = rng.permutation(self.rows)
+            examples = Examples.join([x for x, _ in parts])[order]
+            marks = np.vstack([x for _, x in parts])[order]
+        entries = encoding.decode(self.protection.model, memory.codes, examples)
+        return Block(entries, self.answer(entries, self.teacher), marks)
+
+    def spare_block(self, index: int) -> Block:
+        """One that no step replays, as wide as the examples were."""
+        return self.block(2**20 + index, 1.0)
+
+    def answer(self, entries: list[np.ndarray], weights: Any = False) -> answers.Answers:
+        return answers.find(self.protection, entries, weights, min(self.rows, 256))
+
+
+class SharedHead:
+    """Replay for outputs that all tasks share."""
+
+    def __init__(self, protection: Protection) -> None:
+        self.losses = answers.live(protection, answers.losses_of(protection, 0))
+        self.old_widths = answers.old_widths(protection)
+        self.key, self.fixed = ("shared", tuple(self.losses)), []
+
+    def targets(self, block: Block) -> list[np.ndarray]:
+        labels = [block.marks[:, 1], *[None] * len(self.losses)]
+        return list(map(targets_of, self.losses, block.old.scores, self.old_widths, labels))
+
+    def loss(self, found: answers.Answers, given: Any) -> Tensor:
+        total, scale = 0.0, sum(loss.scale for loss in self.losses)
+        for index, loss in enumerate(self.losses):
+            own = given["outputs"][index]
+            scores = found.scores[index] + own["shift"]
+            each = objective.divergence(loss, scores, given["targets"][index], own["among"])
+            total += loss.scale / scale * objective.mean(each, found.masks[index])
+        return total
+
+
+class TaskHeadsReplay:
+    """Each sample is scored by its own task's head. All finished heads stand side by side."""
+
+    def __init__(self, protection: Protection, memory: ReplayMemory) -> None:
+        tasks = {each.head for each in memory.components}
+        self.tasks = sorted(
+            tasks | set([] if memory.kept is None else map(int, memory.kept.marks[:, 0]))
+        )
+        matrices = [protection.heads[0].finished_head(task) for task in self.tasks]
+        losses = [answers.losses_of(protection, task)[0] for task in self.tasks]
+        widths = [matrix.shape[1] for matrix in matrices]
+        # Real numbers are taken in units of their spread, so that all such heads are alike.
+        matrix = np.hstack([m / x.spread for m, x in zip(matrices, losses, strict=True)])
+        # Room for heads to come, so that few tasks need a new trace.
+        spare = 2 ** int(np.ceil(np.log2(max(sum(widths), 4 * widths[0])))) - sum(widths)
+        self.fixed = [np.pad(matrix, ((0, 0), (0, spare))).astype(np.float32)]
+        self.owners = np.repeat([*self.tasks, -1], [*widths, spare])
+        self.families = sorted({loss.family for loss in losses})
+        self.family = np.array([self.families.index(loss.family) for loss in losses])
+        self.key = ("heads", tuple(self.families))
+
+    def targets(self, block: Block) -> list[np.ndarray]:
+        tasks, (matrix,) = block.marks[:, 0], self.fixed
+        scores = block.old.features @ matrix[:-1] + matrix[-1]
+        among = (tasks[:, None] == self.owners).reshape(len(tasks), *[1] * (scores.ndim - 2), -1)
+        family = self.family[np.searchsorted(self.tasks, tasks)]
+        targets = np.zeros_like(scores)
+        for index, name in enumerate(self.families):
+            rows, loss = family == index, OutputLoss(name)
+            own = np.where(among[rows], scores[rows], -1e4 if loss.of_classes else 0)
+            targets[rows] = targets_of(loss, own, scores.shape[-1], None)
+        return [targets, among.astype(np.float32), family.astype(np.float32)]
+
+    def loss(self, found: answers.Answers, given: Any) -> Tensor:
+        (targets, among, family), (matrix,) = given["targets"], given["fixed"]
+        scores, total = ops.matmul(found.features, matrix[:-1]) + matrix[-1], 0.0
+        for index, name in enumerate(self.families):
+            own = ops.reshape(ops.equal(family, index), (-1, *[1] * (len(scores.shape) - 2)))
+            each = objective.divergence(OutputLoss(name), scores, targets, among)
+            total += objective.mean(ops.where(own, each, 0), found.masks[0])
+        return total
+
+
+class Stream:
+    """A slice of samples and their targets for each step."""
+
+    def __init__(self, samples: Samples, kind: SharedHead | TaskHeadsReplay, size: int) -> None:
+        self.samples, self.kind, self.size = samples, kind, min(size, samples.rows)
+        self._ready: dict[int, Any] = {}
+        memory = samples.memory
+        kept = [] if memory.kept is None else memory.kept.marks[:, 1]
+        self._labels = np.unique([*(each.label for each in memory.components), *kept]).astype(int)
+
+    def covers(self, index: int, width: int) -> np.ndarray:
+        """Which classes of an output have samples. One of very few examples has none."""
+        if index or -1 in self._labels or width == 1:
+            return np.ones(width)
+        return np.bincount(self._labels, minlength=width) > 0
+
+    def __getitem__(self, step: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        index, place = divmod(step, self.samples.rows // self.size)
+        index = index % _BLOCKS if self.samples.repeats else index
+        if index not in self._ready:
+            block = self.samples.block(index)
+            self._ready = self._ready if self.samples.repeats else {}
+            self._ready[index] = block.entries, self.kind.targets(block)
+        rows = slice(place * self.size, (place + 1) * self.size)
+        entries, targets = ([each[rows] for each in part] for part in self._ready[index])
+        return entries, targets
+
+
+def targets_of(
+    loss: OutputLoss, scores: np.ndarray, old_width: int, labels: np.ndarray | None
+) -> np.ndarray:
+    """From the old model's scores on old inputs, which belong to no new class."""
+    if not loss.of_classes:
+        return scores
+    scores = np.where(np.arange(scores.shape[-1]) < old_width, scores, np.float32(-1e4))
+    if loss.family == "sigmoid":
+        return (1 + np.tanh(scores / 2)) / 2
+    targets = curvature.softmax(scores)
+    if labels is not None and scores.ndim == 2:
+        rows = np.flatnonzero(labels >= 0)
+        targets[rows] *= 1 - LABEL_SHARE
+        targets[rows, labels[rows]] += LABEL_SHARE
+    return np.where(targets > 1e-12, targets, np.float32(0))  # Subnormal numbers are slow.

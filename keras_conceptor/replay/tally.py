@@ -1,0 +1,153 @@
+"""Counting the open task's labels as they pass, and what the objective makes of the counts."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from keras_conceptor.observation.labels import Labels
+from keras_conceptor.observation.losses import OutputLoss
+
+#: In a step, a small update counts by this power of its share of the largest task's rows. At 1,
+#: which is exact, a few epochs cannot learn it; at 0, many such updates wear old tasks away.
+SIZE_POWER = 0.5
+#: Old inputs are negatives for a new label by this power of the share of new rows that have one.
+#: Near 1, the rows were picked for those labels. Lower, old data probably had them too, unmarked.
+NEGATIVES_POWER = 4.0
+#: It takes this many labels of old classes to halve the trust in the old model's answers.
+PRIOR_LABELS = 100
+RP = 1
+
+
+@dataclasses.dataclass
+class Count:
+    """Weighted sums over the positions of one output.
+
+    Attributes:
+        sums: By class. An unmarked class has what the old model said of it.
+        marked: The same from the labels alone.
+        squares: For real numbers, the sums of their squares.
+        hits, claims: By class, the old model's probability times the label, and times itself.
+        novel: Of the positions that have a class which the last `consolidate` did not.
+    """
+
+    sums: np.ndarray
+    marked: np.ndarray
+    squares: np.ndarray
+    hits: np.ndarray
+    claims: np.ndarray
+    total: float = 0.0
+    novel: float = 0.0
+
+    @classmethod
+    def resumed(cls, saved: dict[str, Any], width: int) -> Count:
+        arrays = (
+            padded(saved.get(key, ()), width)
+            for key in ("sums", "marked", "squares", "hits", "claims")
+        )
+        return cls(*arrays, saved.get("total", 0.0), saved.get("novel", 0.0))
+
+    def add(self, labels: Labels, old_width: int) -> None:
+        sums = labels.sums()
+        self.sums, self.marked = self.sums + sums, self.marked + sums
+        self.total += float(labels.weights.sum(dtype=np.float64))
+        if not labels.is_sparse:
+            self.squares += Labels(labels.values**2, labels.weights, labels.width).sums()
+            self.novel += float(
+                np.sum(labels.weights * np.any(labels.values[..., old_width:] > 0.5, -1))
+            )
+
+    def add_answers(self, labels: Labels, probabilities: np.ndarray) -> None:
+        for sums, other in ((self.hits, labels.dense()), (self.claims, probabilities)):
+            sums += Labels(probabilities * other, labels.weights, labels.width).sums()
+
+    def reliability(self, among: np.ndarray) -> float:
+        """How right the old model is on this data, where the labels can tell: 1 if as it claims."""
+        marked = self.marked * among * (self.claims > 0)
+        precision = np.minimum(self.hits / np.maximum(self.claims, 1e-30), 1)
+        return float((marked @ precision + PRIOR_LABELS) / (marked.sum() + PRIOR_LABELS)) ** RP
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: np.asarray(each).tolist() for key, each in vars(self).items()}
+
+    @property
+    def shares(self) -> np.ndarray:
+        return self.sums / (self.total or 1)
+
+    @property
+    def spread(self) -> float:
+        variance = np.mean(self.squares / (self.total or 1) - self.shares**2)
+        return float(np.sqrt(max(variance, 0)))
+
+    def negatives(self, loss: OutputLoss, old_width: int) -> np.ndarray:
+        """For each class, what its target on an old input counts."""
+        weight = (
+            (self.novel / (self.total or 1)) ** NEGATIVES_POWER if loss.family == "sigmoid" else 1.0
+        )
+        return np.where(np.arange(len(self.sums)) < old_width, 1.0, weight)
+
+
+@dataclasses.dataclass
+class Tally:
+    """The open task's data so far.
+
+    Attributes:
+        rows: Its size: the most that one epoch has had.
+        weight, cells: The sum of the sample weights, and their number.
+    """
+
+    counts: list[Count]
+    rows: float = 0.0
+    epoch_rows: float = 0.0
+    weight: float = 0.0
+    cells: float = 0.0
+
+    @classmethod
+    def resumed(cls, saved: dict[str, Any], widths: list[int]) -> Tally:
+        counts = saved.get("counts") or [{}] * len(widths)
+        return cls(**{**saved, "counts": list(map(Count.resumed, counts, widths))})
+
+    def to_json(self) -> dict[str, Any]:
+        return {**vars(self), "counts": [each.to_json() for each in self.counts]}
+
+    def add_rows(self, rows: int, weight: float, cells: float) -> None:
+        self.epoch_rows += rows
+        self.rows = max(self.rows, self.epoch_rows)
+        self.weight, self.cells = self.weight + weight, self.cells + cells
+
+    @property
+    def usual_weight(self) -> float:
+        return self.weight / self.cells if self.weight else 1.0
+
+
+def shift(
+    loss: OutputLoss,
+    new: np.ndarray,
+    old: np.ndarray,
+    trained: tuple[Any, Any],
+    true: tuple[Any, Any],
+) -> np.ndarray:
+    """What to add to the logits in the loss, so that they learn the true mix of classes.
+
+    This is logit adjustment (Menon and others, 2021): the log of how much a class counts in
+    training over how much it would in retraining.
+
+    Args:
+        new, old: Each class's share of the new labels and of the old ones.
+        trained, true: What the new and the old data count, in all or by class.
+    """
+
+    def ratio(new: np.ndarray, old: np.ndarray) -> np.ndarray:
+        tiny = 1e-9 * (true[0] + np.mean(true[1]))  # A class that occurs nowhere is left alone.
+        counts = (a * new + b * old + tiny for a, b in (trained, true))
+        return np.log(next(counts) / next(counts))
+
+    if loss.family == "softmax":
+        return ratio(new, old)
+    return ratio(new, old) - ratio(np.maximum(1 - new, 0), np.maximum(1 - old, 0))
+
+
+def padded(values: Any, width: int) -> np.ndarray:
+    return np.pad(np.asarray(values, np.float64)[:width], (0, max(width - len(values), 0)))

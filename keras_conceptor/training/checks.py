@@ -1,0 +1,96 @@
+"""Labels that Keras would fail on in the middle of an epoch, or learn wrongly without a word."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_conceptor import _keras
+from keras_conceptor.observation import batches, losses
+from keras_conceptor.protection import structure
+from keras_conceptor.protection.state import Protection
+from keras_conceptor.replay import answers
+
+
+@dataclasses.dataclass(frozen=True)
+class Limit:
+    """The classes of an output under a cross-entropy."""
+
+    width: int
+    rank: int
+    axis: int
+    is_sparse: bool
+    ignored: int | None
+
+
+def label_limits(protection: Protection) -> tuple[Any, list[Limit | None]]:
+    """The model's symbolic outputs, and a limit for each; none if they cannot be told."""
+    model, outputs = protection.model, protection.notes.outputs
+    if protection.heads or not (structure.has_graph(model) or outputs):
+        return [], []
+    if structure.has_graph(model):
+        outputs = _keras.output_structure(model)
+    elif protection.notes.growth[protection.notes.settled :]:
+        outputs = model.compute_output_spec(
+            keras.saving.deserialize_keras_object(protection.notes.inputs)
+        )
+    else:
+        outputs = keras.saving.deserialize_keras_object(outputs)
+    given = losses.per_output(model, _keras.compile_arguments(model).get("loss"), outputs)
+    return outputs, list(map(_limit, keras.tree.flatten(outputs), given))
+
+
+def require_known_labels(
+    protection: Protection, y: Any, limits: tuple[Any, list[Limit | None]]
+) -> None:
+    for limit, labels in zip(
+        limits[1], losses.per_output(protection.model, y, limits[0]), strict=True
+    ):
+        if limit is None or labels is None or not labels.size or labels.dtype.kind not in "biuf":
+            continue
+        needed = labels.shape[limit.axis] if labels.ndim == limit.rank else 0
+        if limit.is_sparse:
+            needed = np.max(labels, where=labels != limit.ignored, initial=0) + 1
+        if needed > limit.width:
+            raise ValueError(
+                f"The labels have {needed:.0f} classes, and the model's output has {limit.width}. "
+                "Make room for them first: `model = keras_conceptor.add_classes(model, "
+                f"{needed - limit.width:.0f})`."
+            )
+
+
+def require_labels_of_arrays(protection: Protection, y: Any) -> None:
+    """Labels that are at hand are checked before the first step."""
+    y = (
+        np.asarray(y)
+        if isinstance(y, list) and y and np.isscalar(keras.tree.flatten(y[0])[0])
+        else y
+    )
+    y, limits = batches.each(np.asarray, y), label_limits(protection)
+    require_known_labels(protection, y, limits)
+    if len(limits[1]) == 1 and (limit := limits[1][0]) and limit.is_sparse and limit.rank == 2:
+        (labels,) = losses.per_output(protection.model, y, limits[0])
+        if labels is not None and labels.dtype.kind in "iuf" and not protection.progress.started:
+            require_numbered_on(protection, np.isin(np.arange(limit.width), labels))
+
+
+def require_numbered_on(protection: Protection, is_marked: np.ndarray) -> None:
+    """Refuses labels of one softmax that number the added classes from 0, as a new folder does."""
+    widths = answers.old_widths(protection) if protection.notes.outputs else []
+    added = len(is_marked) - widths[0] if len(widths) == 1 else 0
+    if added > 0 and is_marked[:added].all() and not is_marked[added:].any():
+        raise ValueError(
+            f"The model has {added} new classes, numbered from {widths[0]}, but the labels go from "
+            f"0 to {added - 1}, which would teach them as old ones. Add {widths[0]} to the labels: "
+            f"for a dataset, `dataset.map(lambda x, y: (x, y + {widths[0]}))`."
+        )
+
+
+def _limit(output: keras.KerasTensor, loss: Any) -> Limit | None:
+    name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
+    axis = losses.setting(loss, "axis") or -1
+    if "crossentropy" not in name.lower() or len(output.shape) < 2 or output.shape[axis] is None:
+        return None
+    ignored = losses.setting(loss, "ignore_class")
+    return Limit(output.shape[axis], len(output.shape), axis, "sparse" in name.lower(), ignored)

@@ -1,0 +1,217 @@
+"""When the last layers are refitted, and on which rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import keras
+import numpy as np
+
+from keras_conceptor import _keras
+from keras_conceptor.algebra.features import Transport
+from keras_conceptor.observation import batches, heads, losses
+from keras_conceptor.observation.batches import Batch
+from keras_conceptor.observation.labels import Labels
+from keras_conceptor.observation.sampling import Reservoir
+from keras_conceptor.replay import answers, encoding, refit, samples
+
+if TYPE_CHECKING:
+    from keras_conceptor.training.session import Session
+
+#: The share of the old data that replayed samples stand for here. The stored features are the rest.
+SAMPLES_SHARE = 0.3
+# The rows of each kind: this many for each class, within these limits and this many numbers.
+_PER_CLASS, _FEWEST, _MOST, _FLOATS = 32, 4096, 16384, 2**23
+_BLOCKS = 2
+
+
+class Refit:
+    """Solves the last layers whenever anything is about to look at the model.
+
+    Training goes on from the layers as it left them, so looking does not change its course.
+
+    Attributes:
+        layers: By output, those that can be solved.
+        is_due: Whether they have trained since they were.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self.session, model, objective = session, session.model, session.objective
+        is_known = losses.has_compiled_loss(model) and not losses.has_own_step(model)
+        can_solve = objective.refits and objective.losses and is_known
+        found = answers.last_layers(session.protection) if can_solve else []
+        self.layers = {
+            index: layer
+            for index, layer in enumerate(found)
+            if layer is not None and refit.is_free(layer) and found.count(layer) == 1
+        }
+        self.is_due = False
+        self._solved: list[tuple[keras.Layer, list[np.ndarray], list[np.ndarray]]] = []
+        self._blocks: list[samples.Block] = []
+
+    def resume(self) -> None:
+        for layer, trained, solved in self._solved:
+            if all(map(np.array_equal, layer.get_weights(), solved)):
+                layer.set_weights(trained)
+        self._solved, self.is_due = [], self.is_due or bool(self._solved)
+
+    def settle(self) -> None:
+        session, protection = self.session, self.session.protection
+        is_current = protection.notes is session.notes and protection.progress.started
+        if not (self.is_due and is_current and session.sample.held and session.old_weight):
+            return
+        self.is_due = False
+        _keras.take_state_back(session.model)
+        batch, _, stands_for = session.sample.sample()
+        entries = encoding.entries(session.model, batches.shaped(session.model, batch.x))
+        if entries is None or session.samples is None:
+            return
+        if session.samples.exist and not self._blocks:
+            self._blocks = [session.samples.spare_block(index) for index in range(_BLOCKS)]
+        for index, layer in self.layers.items():
+            if batch.y[index] is not None:
+                weights = (batch.weights[index].T * stands_for).T
+                labels = Labels(batch.y[index], weights, session.shapes[index][-1])
+                solution = _Problem(session, index, layer).solve(entries, labels, self._blocks)
+                if solution is not None:
+                    trained = layer.get_weights()
+                    heads.assign(layer, solution)
+                    self._solved.append((layer, trained, layer.get_weights()))
+
+
+@dataclass(frozen=True)
+class _Rows:
+    """A sample of positions, with their features at the last `consolidate` and now."""
+
+    before: np.ndarray
+    after: np.ndarray
+    old_scores: np.ndarray
+    labels: np.ndarray
+    shares: np.ndarray
+
+
+class _Problem:
+    """The refit of one output's layer."""
+
+    def __init__(self, session: Session, index: int, layer: keras.Layer) -> None:
+        self.session, self.index, self.layer = session, index, layer
+        self.loss, self.width = session.objective.losses[index], session.shapes[index][-1]
+        self.old_width = session.objective.old_widths[index]
+        self.old_matrix = heads.matrix_of(layer, session.teacher)
+        count = int(np.clip(_PER_CLASS * self.width, _FEWEST, _MOST))
+        self.count = max(min(count, _FLOATS // max(self.old_matrix.shape)), self.width)
+        self.rng = np.random.default_rng(session.protection.progress.consolidations)
+        self.head: heads.Head | None = None
+
+    def solve(
+        self, entries: list[np.ndarray], labels: Labels, blocks: list[samples.Block]
+    ) -> np.ndarray | None:
+        session = self.session
+        new = self._rows(entries, lambda part, _: labels[part])
+        old = None if new is None else self._old_rows(new, blocks)
+        if new is None or old is None:
+            return None
+        assert self.head is not None
+        return refit.solve(
+            session.protection, self.layer, self.head, self.loss, old, self._new_rows(new)
+        )
+
+    def _rows(
+        self, entries: list[np.ndarray], labels_of: Callable[[slice, np.ndarray], Labels]
+    ) -> _Rows | None:
+        """`None` if the layer does not make the scores, or the labels are not of its positions."""
+        source, index, loss = self.session.samples, self.index, self.loss
+        assert source is not None
+        kept = Reservoir(self.rng, self.count, 4 * _FLOATS)
+        for start in range(0, len(entries[0]), source.rows):
+            part = slice(start, start + source.rows)
+            old, new = (
+                source.answer([x[part] for x in entries], w) for w in (source.teacher, False)
+            )
+            before, after, scores = old.inputs[index], new.inputs[index], old.scores[index]
+            self.head = self.head or heads.Head.of(
+                self.layer, loss, self.old_matrix, before, scores
+            )
+            labels = labels_of(part, scores).masked(old.masks[index])
+            if self.head is None or labels.weights.shape != scores.shape[:-1]:
+                return None
+            real, groups = labels.weights > 0, labels.classes(loss) + 1
+            if (unmarked := self.session.unmarked(index)) and unmarked["background"].any():
+                is_background = groups == unmarked["background"].argmax() + 1
+                groups = np.where(
+                    is_background, scores[..., : self.old_width].argmax(-1) + 1, groups
+                )
+            x = [each[real] for each in (before, after, scores)]
+            kept.add(Batch(x, labels.values[real], labels.weights[real]), groups[real])
+        if not kept.held:
+            return None
+        batch, _, stands_for = kept.sample()
+        shares = batch.weights * stands_for
+        return _Rows(batch.x[0], batch.x[1], batch.x[2], batch.y, shares / shares.sum())
+
+    def _old_rows(self, new: _Rows, blocks: list[samples.Block]) -> refit.OldRows | None:
+        session, loss = self.session, self.loss
+        stored = session.objective.memory.features_of(self.index, self.layer)
+        if stored is None:
+            return None
+        assert self.head is not None and session.tally is not None
+        replayed = self._replayed(blocks) if blocks else None
+        known = [each for each in (new, replayed) if each is not None]
+        before, after = np.vstack([x.before for x in known]), np.vstack([x.after for x in known])
+        is_novel = Labels(new.labels, new.shares, self.width).classes(loss) >= self.old_width
+        transport = Transport.between(
+            before, after, np.pad(is_novel, (0, len(before) - len(is_novel)))
+        )
+        features, labels, shares = stored.draw(self.count, self.rng)
+        scores = self.head.scores(features, self.old_matrix)
+        targets = samples.targets_of(loss, scores, self.old_width, labels)
+        features = features if transport is None else transport(features, self.rng)
+        if replayed is not None:
+            features, targets = (
+                np.vstack([features, replayed.after]),
+                np.vstack([targets, replayed.labels]),
+            )
+            shares = np.append((1 - SAMPLES_SHARE) * shares, SAMPLES_SHARE * replayed.shares)
+        among = session.tally.counts[self.index].negatives(loss, self.old_width)
+        features, targets, shares = _filled(features, targets, shares)
+        return refit.OldRows(features, targets, session.old_weight * shares, among)
+
+    def _replayed(self, blocks: list[samples.Block]) -> _Rows | None:
+        classes = np.concatenate([block.marks[:, 1] for block in blocks])
+
+        def targets(part: slice, scores: np.ndarray) -> Labels:
+            own = None if self.index else classes[part]
+            values = samples.targets_of(self.loss, scores, self.old_width, own)
+            return Labels(values, np.ones(scores.shape[:-1], np.float32), self.width)
+
+        entries = zip(*(block.entries for block in blocks), strict=True)
+        return self._rows(list(map(np.concatenate, entries)), targets)
+
+    def _new_rows(self, new: _Rows) -> refit.NewRows:
+        session, model = self.session, self.session.model
+        features, scores, values, shares = _filled(
+            new.after, new.old_scores, new.labels, new.shares
+        )
+        labels = Labels(values, np.ones(len(values), np.float32), self.width)
+        if unmarked := session.unmarked(self.index):
+            unmarked |= session.distillation(self.index, labels, scores)
+        given = losses.per_output(
+            model, _keras.compile_arguments(model)["loss"], session.scale.outputs
+        )
+        own = losses.resolved(
+            answers.live(session.protection, given)[self.index], labels.is_sparse, self.loss
+        )
+        return refit.NewRows(
+            features, values, labels.dense(), session.new_weight * shares, unmarked, own
+        )
+
+
+def _filled(*arrays: np.ndarray) -> list[np.ndarray]:
+    """With rows of weight 0, the last array, up to a round number, so that few sizes are traced."""
+    count = len(arrays[0])
+    stride = max(2 ** int(np.log2(count)) // 4, 256)
+    rows = np.arange(-(-count // stride) * stride)
+    *filled, weights = (each[rows % count] for each in arrays)
+    return [*filled, weights * (rows < count)]

@@ -1,0 +1,76 @@
+"""The size of the loss that is being minimized, to which the penalty is scaled."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_conceptor import _keras
+from keras_conceptor.observation import batches, forward, losses
+from keras_conceptor.observation.batches import Batch
+from keras_conceptor.protection.state import Protection
+from keras_conceptor.replay.tally import Tally
+
+# The loss is read again when the spread of a new head's labels has moved by this factor.
+_MOVED = 1.25
+
+
+class LossScale:
+    """Reads the loss from the first batch. So a next task may have another loss, size or reduction.
+
+    Attributes:
+        losses: One for each of the model's `outputs`.
+        by_output: The scale of each that is not "none".
+    """
+
+    def __init__(self, protection: Protection, weights: forward.Values) -> None:
+        self.protection, self.model, self.weights = protection, protection.model, weights
+        self.known = protection.notes.losses.get(protection.head_key(protection.progress.open))
+        self.losses: list[losses.OutputLoss] = []
+        self.by_output: list[float] = []
+        self.outputs: Any = []
+        self.is_by_weight = self.is_masked = False
+
+    def read(self, batch: Batch) -> list[tuple[int, ...]]:
+        """Returns the shape of the scores of each output that has a loss."""
+        if not self.weights:  # The paper's methods are not in the units of the loss.
+            return []
+        x = batches.shaped(self.model, forward.first_rows(self.model, batch, 64).x)
+        self.answers = forward.answers(self.protection, x, self.weights, len(batches.arrays(x)[0]))
+        self.outputs, self.batch_size = self.answers.outputs, len(batch)
+        self._read([x["spread"] if x["family"] == "other" else None for x in self.known or ()])
+        compiled = keras.tree.flatten(_keras.compile_arguments(self.model).get("loss"))[0]
+        self.is_by_weight = getattr(compiled, "reduction", None) == "mean_with_sample_weight"
+        self.is_masked = self.answers.mask is not None or self.losses[0].ignored is not None
+        live = [(i, loss) for i, loss in enumerate(self.losses) if loss.family != "none"]
+        return [self.answers.scores(index, loss).shape for index, loss in live]
+
+    def weights_of(self, batch: Batch) -> tuple[float, float]:
+        """The sum of a batch's sample weights, and the number by which Keras divides it."""
+        found = [] if self.is_by_weight else batches.arrays(batch.weights)
+        if not found:
+            return len(batch), len(batch)
+        total = np.mean([each.mean(dtype=np.float64) for each in found])
+        # Keras leaves masked positions out of a mean, and counts those of weight 0.
+        share = np.mean([np.mean(x != 0) if self.is_masked and x.ndim > 1 else 1 for x in found])
+        return len(batch) * float(total), len(batch) * float(share)
+
+    def of(self, tally: Tally) -> float:
+        """Roughly the loss of a model that knows nothing. A new head's labels give their spread."""
+        notes = self.protection.notes
+        if not self.known and self.losses:
+            counts = iter(tally.counts)
+            spreads = [next(counts).spread if x.family != "none" else 0 for x in self.losses]
+            pairs = zip(self.losses, spreads, strict=True)
+            if any(
+                x.family == "other" and s and not 1 / _MOVED < s / x.spread < _MOVED
+                for x, s in pairs
+            ):
+                self._read([each or None for each in spreads])
+        own = 0.0 if losses.has_compiled_loss(self.model) else notes.own_scale
+        return own or sum(self.by_output) or notes.unit or 1.0
+
+    def _read(self, spreads: list[float | None]) -> None:
+        self.losses = self.answers.read_losses(self.model, spreads)
+        live = (each for each in self.losses if each.family != "none")
+        self.by_output = [x.scale * (self.batch_size if x.summed else 1) for x in live]

@@ -1,0 +1,251 @@
+"""What an open task gathers from its batches as they pass, and what it sends along with each."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_conceptor import _keras, backend
+from keras_conceptor.observation import batches, losses
+from keras_conceptor.observation.batches import Batch
+from keras_conceptor.observation.labels import Labels
+from keras_conceptor.observation.sampling import Reservoir
+from keras_conceptor.protection import structure
+from keras_conceptor.protection.state import Protection
+from keras_conceptor.replay import answers, encoding, samples, tally
+from keras_conceptor.training import checks
+from keras_conceptor.training.objective import Objective
+from keras_conceptor.training.refitting import Refit
+from keras_conceptor.training.scaling import LossScale
+
+#: What the layers' penalties count beside replay on samples that the model takes for real inputs.
+LAYERS_SHARE = 0.5
+#: The samples of a step, as a share of its batch, and the fewest.
+REPLAY_SHARE, MIN_REPLAY = 0.5, 8
+_SAMPLE_ROWS = 4096
+
+
+class Session:
+    """It lasts from `fit` to `fit` until the task ends, and is never saved: it holds real rows.
+
+    Attributes:
+        step: The number of batches that the task has had.
+        sample: Of the new data, for the refit.
+    """
+
+    def __init__(self, protection: Protection) -> None:
+        self.protection, self.model, self.notes = protection, protection.model, protection.notes
+        self.objective, self.key = Objective(protection), _key(protection)
+        self.sites = structure.sites_of(self.model)
+        self.mass = max((site.task_weight for site in self.sites), default=0.0)
+        self.teacher = answers.last_state(protection) if self.objective.dial else {}
+        self.scale = LossScale(protection, self.teacher)
+        self.samples: samples.Samples | None = None
+        self.stream: samples.Stream | None = None
+        self.shapes: list[tuple[int, ...]] = []
+        self.tally: tally.Tally | None = None
+        self.sample = Reservoir(np.random.default_rng(0), _SAMPLE_ROWS)
+        self.refit = Refit(self)
+        self.step = max((int(np.array(site.clock)[1]) for site in self.sites), default=0)
+        self.counts_by_rows = self.objective.dial and not (
+            protection.heads and protection.progress.open == protection.progress.finished
+        )
+
+    @classmethod
+    def of(cls, protection: Protection) -> Session:
+        """To be called before training, while the model's variables can be read."""
+        session = protection.scratch.get("session")
+        if (
+            session is None
+            or session.notes is not protection.notes
+            or session.key != _key(protection)
+        ):
+            session = protection.scratch["session"] = cls(protection)
+            protection.scratch["settle"] = session.refit.settle
+        session.refit.resume()
+        # Replay shows what the allowance was for, as far as its samples are like real inputs.
+        doubt = min(session.objective.memory.distance**2 / 2, 1) if session.objective.replay else 1
+        for site in session.sites:
+            site.strength.assign(doubt + (1 - doubt) * LAYERS_SHARE / site.allowance)
+        return session
+
+    @property
+    def old_weight(self) -> float:
+        """What the old data counts, if the largest task counts 1."""
+        return self.objective.dial * self.notes.fading * self.mass
+
+    @property
+    def new_weight(self) -> float:
+        if not (self.counts_by_rows and self.notes.rows and self.tally):
+            return 1.0
+        return min(self.tally.rows / self.notes.rows, 1.0)
+
+    def end_epoch(self) -> None:
+        if self.tally is not None:
+            self.tally.epoch_rows = 0
+            if [x.family for x in self.objective.losses] == ["softmax"] and len(
+                self.shapes[0]
+            ) == 2:
+                checks.require_numbered_on(self.protection, self.tally.counts[0].marked > 0)
+        self.note()
+
+    def note(self) -> None:
+        """Leaves the counts where a file will have them."""
+        if self.tally is not None:
+            self.notes.tally = self.tally.to_json()
+
+    def feed(self, data: Any) -> tuple[dict[str, Any], list[dict[str, np.ndarray]]]:
+        """Counts a batch. Returns what its step needs: for all rows, and by row for each output."""
+        batch = Batch(
+            *keras.utils.unpack_x_y_sample_weight(keras.tree.map_structure(backend.to_numpy, data))
+        )
+        if self.tally is None:
+            self._start(batch)
+        assert self.tally is not None
+        checks.require_known_labels(self.protection, batch.y, self.limits)
+        self.tally.add_rows(len(batch), *self.scale.weights_of(batch))
+        labels = self.labels_of(batch)
+        rows = self._count(batch, labels)
+        if self.refit.layers and len(batch):
+            self.sample.add(*self._for_sample(batch, labels))
+        self.refit.is_due = True
+
+        own = self.new_weight**tally.SIZE_POWER if self.old_weight else 1.0
+        size = self.scale.of(self.tally) * self.tally.usual_weight
+        replayed = self.old_weight * self.objective.replay_weight * (self.stream is not None)
+        scales = [self.notes.fading * size / (self.notes.unit or size), own, size * replayed]
+        shared: dict[str, Any] = {"scales": np.array(scales, np.float32)}
+        shared["outputs"] = [self._adjustments(index, own, replayed) for index in range(len(rows))]
+        if self.stream is not None:
+            shared["entries"], shared["targets"] = self.stream[self.step]
+            shared["fixed"] = self.stream.kind.fixed
+        self.step += 1
+        return shared, rows
+
+    def _start(self, batch: Batch) -> None:
+        """The first batch shows the model's outputs, and the size of a batch."""
+        objective, memory = self.objective, self.objective.memory
+        self.limits = checks.label_limits(self.protection)
+        self.shapes = self.scale.read(batch)
+        self.tally = tally.Tally.resumed(self.notes.tally, [shape[-1] for shape in self.shapes])
+        if objective.losses or objective.replay:
+            self.samples = samples.Samples(
+                self.protection, memory, self.teacher, sum(math.prod(x[1:]) for x in self.shapes)
+            )
+        if objective.replay is not None and self.samples is not None:
+            size = max(int(REPLAY_SHARE * len(batch)), MIN_REPLAY)
+            self.stream = samples.Stream(self.samples, objective.replay, size)
+        self.old_shares = [
+            memory.shares(index, old, shape[-1])
+            for index, (old, shape) in enumerate(
+                zip(objective.old_widths, self.shapes, strict=False)
+            )
+        ]
+
+    def labels_of(self, batch: Batch) -> list[Labels | None]:
+        """For each output that has a loss."""
+        given = (
+            losses.per_output(self.model, x, self.scale.outputs) for x in (batch.y, batch.weights)
+        )
+        parts = zip(self.scale.losses, *given, strict=True)
+        live = [each for each in parts if each[0].family != "none"]
+        return [Labels.read(*each, shape) for each, shape in zip(live, self.shapes, strict=True)]
+
+    def unmarked(self, index: int) -> dict[str, np.ndarray] | None:
+        """Which old classes of an output count as not annotated, and which is the background.
+
+        That is for an update that adds classes, where several can be present in one example.
+        """
+        assert self.tally is not None
+        loss, old_width = self.objective.losses[index], self.objective.old_widths[index]
+        *positions, width = self.shapes[index][1:]
+        if (
+            self.objective.is_old_labelled
+            or width == old_width
+            or not (loss.of_classes and loss.aligned)
+        ):
+            return None
+        if loss.family == "softmax" and not positions:
+            return None
+        classes = np.arange(width)
+        background = (classes == self.old_shares[index].argmax()) & (loss.family == "softmax")
+        unmarked = (self.tally.counts[index].marked == 0) & (classes < old_width) & ~background
+        return {
+            "unmarked": unmarked.astype(np.float32),
+            "background": background.astype(np.float32),
+        }
+
+    def distillation(
+        self, index: int, labels: Labels, old: np.ndarray | None
+    ) -> dict[str, np.ndarray]:
+        """From the old model's scores, the targets of the unmarked classes, and where they count."""
+        given, loss = self.unmarked(index), self.objective.losses[index]
+        assert given is not None and self.tally is not None
+        if old is None:
+            shape = (*labels.weights.shape, labels.width)
+            return {"targets": np.zeros(shape, np.float32), "weights": 0 * labels.weights}
+        among = given["unmarked"] + given["background"]
+        scores = np.where(among > 0, old, np.float32(-1e4))
+        weights = labels.weights
+        if loss.family == "softmax":
+            weights = weights * (labels.classes(loss) == given["background"].argmax())
+        is_old = np.arange(labels.width) < self.objective.old_widths[index]
+        trust = np.float32(self.tally.counts[index].reliability(is_old - given["background"]))
+        targets = trust * samples.targets_of(loss, scores, labels.width, None)
+        return {"targets": targets + (1 - trust) * given["background"], "weights": weights}
+
+    def _count(self, batch: Batch, labels: list[Labels | None]) -> list[dict[str, np.ndarray]]:
+        assert self.tally is not None
+        rows: list[dict[str, np.ndarray]] = [{} for _ in self.objective.losses]
+        old = None
+        for index, (count, each) in enumerate(zip(self.tally.counts, labels, strict=True)):
+            if each is None:
+                continue
+            count.add(each, self.objective.old_widths[index] if rows else each.width)
+            if not rows or (given := self.unmarked(index)) is None:
+                continue
+            if old is None and given["unmarked"].any():
+                entries = encoding.entries(self.model, batches.shaped(self.model, batch.x))
+                old = entries and answers.find(self.protection, entries, self.teacher, len(batch))
+            if old:
+                loss, width = self.objective.losses[index], self.objective.old_widths[index]
+                count.add_answers(each, samples.targets_of(loss, old.scores[index], width, None))
+            rows[index] = self.distillation(index, each, old.scores[index] if old else None)
+            said = Labels(rows[index]["targets"], rows[index]["weights"], each.width).sums()
+            count.sums += said - given["background"] * said.sum()
+        return rows
+
+    def _for_sample(self, batch: Batch, labels: list[Labels | None]) -> tuple[Batch, np.ndarray]:
+        """The batch with its `Labels`, and for each row the last class that it has."""
+        pairs = [(None, None) if x is None else (x.values, x.weights) for x in labels]
+        groups = np.zeros(len(batch), np.int64)
+        for loss, each in zip(self.objective.losses[:1], labels, strict=False):
+            if each is not None:
+                groups = each.classes(loss).reshape(len(batch), -1).max(axis=1) + 1
+        return Batch(batch.x, *map(list, zip(*pairs, strict=True))), groups
+
+    def _adjustments(self, index: int, own: float, replayed: float) -> dict[str, np.ndarray]:
+        assert self.tally is not None
+        loss, count = self.objective.losses[index], self.tally.counts[index]
+        among = count.negatives(loss, self.objective.old_widths[index])
+        shift = np.zeros(len(among))
+        if loss.of_classes and count.total:
+            replayed = (
+                replayed * among * self.stream.covers(index, len(shift)) if self.stream else 0.0
+            )
+            true = (self.new_weight, self.old_weight * among)
+            shift = tally.shift(loss, count.shares, self.old_shares[index], (own, replayed), true)
+        found = {"shift": shift, "among": among}
+        if (given := self.unmarked(index)) is not None:
+            found |= {**given, "scale": np.array(self.scale.by_output[index])}
+        return {key: each.astype(np.float32) for key, each in found.items()}
+
+
+def _key(protection: Protection) -> tuple[Any, ...]:
+    """Differs whenever a session can no longer go on."""
+    model = protection.model
+    flags = [(id(each), each.trainable) for each in structure.variables_of(model)]
+    return protection.progress.moment, id(_keras.compile_arguments(model)), flags
