@@ -403,7 +403,7 @@ def test_text_in_every_mode_and_new_words(tmp_path):
     model.consolidate(old_x, verbose=0)
     before = [predict(stock, tf.constant(x)) for x in (old_x, new_x)]
     for mode in modes:
-        model = kc.add_words(model, ["Dog, eel!", "ant"], mode)
+        model = kc.add_words(model, ["Eel!", "Dog,", "ant"], mode)
         assert model.get_layer(mode).get_vocabulary()[-2:] == ["dog", "eel"]
     assert_close(predict(model, tf.constant(old_x)), before[0])
     assert_close(predict(model, tf.constant(new_x))["count"], before[1]["count"])

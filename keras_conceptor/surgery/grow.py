@@ -8,7 +8,7 @@ import numpy as np
 from keras import layers
 
 from keras_conceptor import _checks, _keras
-from keras_conceptor.growth import paths, resizing
+from keras_conceptor.growth import paths, resizing, vocabulary
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.memory import guard
 from keras_conceptor.models import attaching
@@ -69,13 +69,24 @@ def add_words(
 ) -> keras.Model:
     """A copy of the model that knows these words too.
 
-    Old words keep their ids and vectors, and a new one starts as the unknown word was.
+    Old words keep their ids and vectors, and a new one starts as the unknown word was. The new
+    ones are appended in sorted order. If `max_tokens` has no room for all, the commonest are taken.
+
+    ```python
+    model = add_words(model, new_texts)
+    model.fit(new_texts, new_labels)
+    ```
 
     Args:
         model: A protected model with a `TextVectorization` or `StringLookup` in it.
         words: Any that it knows already are skipped. A `TextVectorization` standardizes and splits
-            them as it does its inputs, so whole texts will do.
+            each entry as it does its inputs. An entry of one token is a word, and is taken. An
+            entry of several is a text, and a word is taken from texts only if three different
+            ones have it, because every copy of the model shows its vocabulary.
         layer_name: Which of several such layers.
+
+    Returns:
+        The copy, compiled if the model was.
     """
     attaching.adopt(model)
     inner = {id(_keras.lookup_of(x)) for x in structure.layers_of(model, layers.TextVectorization)}
@@ -89,16 +100,8 @@ def add_words(
             f"model has {[each.name for each in tables]}. If ids are made outside the model, add "
             "rows to its Embedding with `grow`."
         )
-    texts = [words] if isinstance(words, str) else list(words)
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError("`words` must be strings.")
     layer = found[0]
-    if texts and isinstance(layer, layers.TextVectorization):
-        tokens = _keras.split_text(layer, np.array(texts, object))
-        tokens = tokens.flat_values if hasattr(tokens, "flat_values") else tokens
-        texts = [each.decode() for each in tokens.numpy().ravel()]
-    known = {"", *map(str, layer.get_vocabulary())}
-    new = [word for word in dict.fromkeys(texts) if word not in known]
+    new = vocabulary.choose(layer, words)
     readers = paths.follow(model, layer).readers
     rows = [each.input_dim for each in readers if isinstance(each, layers.Embedding)]
     limit = _keras.lookup_of(layer).max_tokens
