@@ -114,17 +114,24 @@ def set_shape(tensor: keras.KerasTensor, shape: tuple[int | None, ...]) -> None:
     tensor._shape = tuple(shape)
 
 
-def set_built_shape(layer: Any, shape: tuple[int | None, ...]) -> None:
-    """What a file says that a layer with one input is to be built for."""
+def set_input_shape(tensor: keras.KerasTensor, shape: tuple[int | None, ...]) -> None:
+    """Of a model's input, in its config too."""
+    set_shape(tensor, shape)
+    set_untracked(producer(tensor)[0], "_batch_shape", tuple(shape))
+
+
+def set_built_shape(layer: Any, tensors: Any) -> None:
+    """Has a file say that a layer with one argument is to be built for these tensors."""
     if len(known := getattr(layer, "_build_shapes_dict", None) or ()) == 1:
-        set_untracked(layer, "_build_shapes_dict", dict.fromkeys(known, tuple(shape)))
+        shapes = keras.tree.map_structure(lambda each: tuple(each.shape), tensors)
+        set_untracked(layer, "_build_shapes_dict", dict.fromkeys(known, shapes))
 
 
 # Vocabularies.
 
 
 def lookup_of(layer: keras.Layer) -> Any:
-    """The table of a `TextVectorization`, or a `StringLookup` itself."""
+    """The table of a `TextVectorization`, or a lookup layer itself."""
     return getattr(layer, "_lookup_layer", layer)
 
 
@@ -133,7 +140,7 @@ def split_text(layer: keras.layers.TextVectorization, texts: Any) -> Tensor:
 
 
 def resize_vocabulary(
-    layer: keras.Layer, words: list[str], idf: Any, max_tokens: int | None
+    layer: keras.Layer, words: list[Any], idf: Any, max_tokens: int | None
 ) -> None:
     """Keras refuses another size once a layer has been called."""
     lookup = lookup_of(layer)

@@ -8,8 +8,6 @@ from keras import layers
 
 import keras_conceptor as kc
 
-pytestmark = pytest.mark.eager
-
 
 def with_lookups(test):
     reason = "A lookup inside a model needs TensorFlow."
@@ -51,3 +49,157 @@ def test_max_tokens_is_never_passed():
     assert gained(kc.add_words(model, ["pin"])) == ["pin", "zip"]
     with pytest.raises(ValueError, match="max_tokens=6 and is full"):
         kc.add_words(model, ["fee"])
+
+
+def column(name, dtype="string"):
+    return keras.Input((1,), dtype=dtype, name=name)
+
+
+def head(x):
+    return layers.Dense(1)(layers.Dense(8, "tanh")(x))
+
+
+def one_hot(nested=False):
+    inputs = {"age": column("age", "float32"), "shop": column("shop", "int64")}
+    inputs["town"] = column("town")
+    towns = layers.StringLookup(vocabulary=["ayr", "ely"], output_mode="one_hot")
+    shops = layers.IntegerLookup(vocabulary=[10, 20], output_mode="multi_hot")
+    x = layers.concatenate([inputs["age"], towns(inputs["town"]), shops(inputs["shop"])])
+    if nested:
+        encoder = keras.Model(list(inputs.values())[::-1], x)
+        inputs = {name: column(name, each.dtype) for name, each in inputs.items()}
+        body = [layers.BatchNormalization(), layers.Dense(8, "tanh"), layers.Dense(1)]
+        return keras.Model(inputs, keras.Sequential(body)(encoder(inputs)))
+    x = layers.concatenate([x, inputs["age"], x])
+    return keras.Model(inputs, head(x))
+
+
+def feature_space():
+    kinds = {"age": "float", "shop": "integer_categorical"}
+    kinds["town"] = keras.utils.FeatureSpace.string_categorical()
+    space = keras.utils.FeatureSpace(kinds, crosses=[("shop", "town")], crossing_dim=4)
+    space.adapt(table(["ayr", "ely"], [10, 20]))
+    return keras.Model(space.get_inputs(), head(space.get_encoded_features()))
+
+
+def several_tables():
+    inputs = {"age": column("age", "float32"), "shop": column("shop", "int64")}
+    inputs["town"] = column("town")
+    towns = layers.StringLookup(vocabulary=["ayr", "ely"], mask_token="")(inputs["town"])
+    shops = layers.IntegerLookup(vocabulary=[10, 20])(inputs["shop"])
+    tower = keras.Sequential([layers.Embedding(3, 4), layers.Flatten()])
+    parts = [
+        tower(shops),
+        layers.Embedding(9, 2)(layers.Reshape(())(shops)),
+        layers.GlobalAveragePooling1D()(layers.Embedding(4, 4, mask_zero=True)(towns)),
+        layers.CategoryEncoding(5, "multi_hot")(towns),
+    ]
+    return keras.Model(inputs, head(layers.concatenate([inputs["age"], *parts])))
+
+
+def table(towns, shops):
+    import tensorflow as tf
+
+    rng = np.random.default_rng(0)
+    x = {"town": rng.choice(towns, (32, 1)), "shop": rng.choice(shops, (32, 1))}
+    x["age"] = rng.normal(size=(32, 1)).astype("float32")
+    return {name: tf.constant(each) for name, each in x.items()}
+
+
+def assert_close(first, second):
+    np.testing.assert_allclose(*map(keras.ops.convert_to_numpy, (first, second)), atol=1e-5)
+
+
+def reloaded(model, folder):
+    model.save(folder / "model.keras")
+    return keras.saving.load_model(folder / "model.keras")
+
+
+TABLES = {
+    "one_hot": one_hot,
+    "nested": lambda: one_hot(nested=True),
+    "feature_space": feature_space,
+    "several_tables": several_tables,
+}
+
+
+@with_lookups
+@pytest.mark.filterwarnings("ignore::keras_conceptor.DriftWarning")
+@pytest.mark.parametrize("kind", TABLES)
+def test_a_table_model_gains_values(kind, tmp_path):
+    old, new = table(["ayr", "ely"], [10, 20]), table(["rye", "usk"], [5, 2**40])
+    stock = TABLES[kind]()
+    model = kc.protect(stock)
+    model.compile(keras.optimizers.Adam(0.03), "mse")
+    model.consolidate(old, verbose=0)
+    model = kc.add_words(kc.add_words(model, new["town"], "town"), new["shop"], "shop")
+    if kind in ("one_hot", "several_tables"):  # A cross hashes new ids to other bins.
+        assert_close(model(new), stock(new))
+    model = reloaded(model, tmp_path)
+    for copy in (model, reloaded(kc.strip(model), tmp_path)):
+        assert_close(copy(old), stock(old))
+
+    y = np.sign(new["shop"].numpy() - 6) + 1.0 * (new["town"].numpy() == b"rye")
+    model.fit(new, y, epochs=10, verbose=0)
+    assert np.mean((model(new) - y) ** 2) < np.var(y) / 2
+    model.consolidate(new, verbose=0)
+
+    settled, later = model(new), table(["rye", "looe"], [5, 7])
+    unknown = model(later)
+    model = kc.add_words(kc.add_words(model, [7], "shop"), ["looe"], "town")
+    kc.rollback(model)
+    assert_close(model(new), settled)
+    assert_close(reloaded(model, tmp_path)(later), unknown)
+
+
+@keras.saving.register_keras_serializable("tests")
+class Recommender(keras.Model):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.items = layers.IntegerLookup(num_oov_indices=0)
+        self.vectors, self.hot = layers.Embedding(3, 4), layers.CategoryEncoding(3, "one_hot")
+        self.top = keras.Sequential([layers.Dense(2)])
+
+    def call(self, x):
+        ids = self.items(x)
+        return self.top(keras.ops.concatenate([self.hot(ids), self.vectors(ids)], axis=-1))
+
+
+@with_lookups
+def test_a_subclassed_model_gains_ids(tmp_path):
+    x, model = np.array([7, 8, 9, 9]), Recommender()
+    model.items.adapt(x)
+    expected = model(x)
+    kc.protect(model, in_place=True).consolidate(x, verbose=0)
+    grown = kc.add_words(model, np.array([9, 12, 11]))
+    for copy in (kc.strip(grown), loaded := reloaded(grown, tmp_path)):
+        assert copy.items.get_vocabulary() == [*model.items.get_vocabulary(), 11, 12]
+        assert_close(copy(x), expected)
+        assert_close(copy(np.array([11]))[0], np.mean(expected[:3], axis=0))
+    kc.rollback(loaded)
+    assert loaded.items.vocabulary_size() == 3
+    assert_close(loaded(x), expected)
+
+
+@with_lookups
+def test_add_words_refuses_what_it_cannot_do():
+    model = kc.protect(one_hot())
+    for words, name, message in [
+        (["a"], None, "'town'.*layer_name=None"),
+        (["a"], "age", "layer_name='age'"),
+        (["a"], "shop", "must be integers.*'a'"),
+        ([1.5], "shop", "must be integers"),
+        ([2**63], "shop", "fit int64"),
+        ([1], "town", "must be strings"),
+        (["a\nb"], "town", "line break"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            kc.add_words(model, words, name)
+    inputs, shared = [column("a"), column("b")], layers.Embedding(9, 2)
+    first, second = (shared(layers.StringLookup(vocabulary=["x"])(each)) for each in inputs)
+    with pytest.raises(ValueError, match="shares"):
+        kc.add_words(kc.protect(keras.Model(inputs, first + second)), ["y"], "a")
+    hot = layers.StringLookup(vocabulary=["x"], output_mode="one_hot")
+    across = keras.Sequential([column("a"), hot, layers.LayerNormalization(name="across")])
+    with pytest.raises(ValueError, match="goes to 'across'"):
+        kc.add_words(kc.protect(across), ["y"])

@@ -1,9 +1,12 @@
-"""Following a layer's channels through a model."""
+"""Following a layer's channels, or a lookup's ids, through a model."""
 
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import keras
+import numpy as np
 from keras import layers
 
 from keras_conceptor import _keras
@@ -19,17 +22,35 @@ _GROWABLE = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D)
 _CHANNEL_WISE = (
     *("Activation", "ReLU", "Relu", "ELU", "Gelu", "Tanh", "Sigmoid", "Softmax", "Identity"),
     *("Flatten", "BatchNormalization", "ConceptorMemory", "Dropout", "GaussianNoise"),
-    *("Pooling", "ZeroPadding", "Cropping", "UpSampling"),
+    *("Pooling", "ZeroPadding", "Cropping", "UpSampling", "Cast"),
 )
+# Layers and operations that only move ids about, and those that take any id, such as a mask's.
+_MOVE_IDS = ("Flatten", "Reshape", "Squeeze", "ExpandDims", "GetItem", "Identity", "Cast")
+_TAKE_ANY_ID = ("Equal", "NotEqual", "Greater", "Hashing", "HashedCrossing")
+#: Given a call and the mark on each of its tensors, the mark on its output. `None` is no mark.
+Step = Callable[[Any, list[Any]], Any]
 
 
 @dataclass
 class Path:
-    """Where a layer's output goes: through layers that only pass it on, to those that read it."""
+    """Where a layer's output goes: through layers that only pass it on, to those that read it.
 
+    Attributes:
+        graph: The functional model in which it was followed.
+        channels: By the `id` of each of those layers, which channel of the source is at each place
+            along the last axis of its input, or -1 where something else is.
+        outputs: The numbers of the model's outputs that it reaches.
+    """
+
+    graph: keras.Model
     between: list[Any] = field(default_factory=list)
     readers: list[keras.Layer] = field(default_factory=list)
-    is_output: bool = False
+    channels: dict[int, np.ndarray] = field(default_factory=dict)
+    outputs: list[int] = field(default_factory=list)
+
+    @property
+    def is_output(self) -> bool:
+        return bool(self.outputs)
 
 
 def is_plain_matrix(layer: Any) -> bool:
@@ -87,45 +108,117 @@ def _passes_on(layer: Any) -> bool:
 
 def follow(model: keras.Model, source: keras.Layer) -> Path:
     """Raises unless more channels can reach the next weights, or the output, and change nothing."""
-    graph, path = graph_of(model), Path()
-    calls = [(g, node) for g in structure.layers_of(graph, keras.Model) for node in _keras.nodes(g)]
-    read_by, carriers = structure.all_readers(graph), set()
+    path = Path(graph_of(model))
 
-    def visit(layer: Any) -> None:
-        if id(layer) in carriers:
-            return
-        carriers.add(id(layer))
-        if not read_by.get(id(layer)):
-            raise _refusal(source, "is inside a custom layer")
-        for reader in {id(each): each for each in read_by[id(layer)]}.values():
-            if reader is None:
-                parent = next(each for each, node in calls if node.operation is layer)
-                if parent is graph:
-                    path.is_output = True
-                else:
-                    visit(parent)
-            elif _takes_more(reader, source):
-                path.readers.append(reader)
-            elif _passes_on(reader):
-                path.between.append(reader)
-                visit(reader)
-            else:
-                raise _refusal(source, f"goes to '{reader.name}' ({type(reader).__name__})")
+    def step(node: Any, marks: list[Any]) -> np.ndarray | None:
+        layer, tensors = node.operation, node.input_tensors
+        if layer is source and all(each is None for each in marks):
+            return np.arange(node.outputs[0].shape[-1])
+        if _joins_channels(node):
+            pairs = zip(_arguments(node), marks, strict=False)
+            return np.hstack([np.full(x.shape[-1], -1) if m is None else m for x, m in pairs])
+        is_reader = layer is not source and (isinstance(layer, TaskHeads) or is_plain_matrix(layer))
+        if marks[0] is None or not (is_reader or _passes_on(layer)):
+            raise _refusal(source, f"goes to '{layer.name}' ({type(layer).__name__})")
+        if id(layer) not in path.channels:
+            (path.readers if is_reader else path.between).append(layer)
+            path.channels[id(layer)] = marks[0]
+        width = node.outputs[0].shape[-1] or tensors[0].shape[-1]
+        return None if is_reader else np.resize(marks[0], width)  # Flattening repeats them.
 
-    visit(source)
-    resized = {id(each) for each in (*path.readers, *path.between) if _keras.own_weights(each)}
-    for node in (node for _, node in calls if id(node.operation) in resized):
-        if any(id(_keras.producer(each)[0]) not in carriers for each in node.input_tensors):
-            raise _refusal(source, f"shares '{node.operation.name}' with another input")
+    ends, calls = _trace(path.graph, source, step)
+    path.outputs = [index for index, mark in enumerate(ends) if mark is not None]
+    for layer, mark in calls:
+        if id(layer) in path.channels and _keras.own_weights(layer):
+            if not np.array_equal(mark, path.channels[id(layer)]):
+                raise _refusal(source, f"shares '{layer.name}' with another input")
     if path.readers and any(map(_mixes_channels, (source, *path.between))):
         raise _refusal(source, "goes through a softmax")
     return path
 
 
-def _takes_more(reader: Any, source: keras.Layer) -> bool:
-    if isinstance(reader, layers.Embedding):
-        return hasattr(source, "get_vocabulary")
-    return reader is not source and (isinstance(reader, TaskHeads) or is_plain_matrix(reader))
+def tables_of(model: keras.Model, lookup: keras.Layer) -> list[keras.Layer]:
+    """The `Embedding` and `CategoryEncoding` layers that read a lookup's ids.
+
+    Raises if more ids would reach anything else. Files rely on the order, which is depth first.
+    """
+    found, counter = [], itertools.count()
+
+    def step(node: Any, marks: list[Any]) -> tuple[int, ...] | None:
+        layer, name = node.operation, type(node.operation).__name__
+        route = (*(marks[0] or ()), next(counter))
+        if layer is lookup or (marks[0] is not None and name in _MOVE_IDS):
+            return route
+        if isinstance(layer, layers.Embedding | layers.CategoryEncoding):
+            found.append((route, layer))
+        elif name not in _TAKE_ANY_ID:
+            raise ValueError(
+                f"Layer '{lookup.name}' cannot take more words: its ids go to '{layer.name}' "
+                f"({name}). They must go to Embedding or CategoryEncoding layers."
+            )
+        return None
+
+    _, calls = _trace(graph_of(model), lookup, step)
+    tables = {id(layer): layer for _, layer in sorted(found, key=lambda each: each[0])}
+    for layer, mark in calls:
+        if id(layer) in tables and mark is None:
+            raise _refusal(lookup, f"shares '{layer.name}' with another input")
+    return list(tables.values())
+
+
+def _trace(
+    graph: keras.Model, source: keras.Layer, step: Step
+) -> tuple[list[Any], list[tuple[Any, Any]]]:
+    """Carries marks from the source through the graph, and through the graphs in it.
+
+    Returns those on the outputs, and for every call its layer and the mark on its first tensor.
+    """
+    calls = []
+
+    def walk(model: keras.Model, given: list[Any]) -> list[Any]:
+        marks = dict(zip(map(id, model.inputs), given, strict=False))
+        for node in (node for node in _keras.nodes(model) if node.input_tensors):
+            layer, found = node.operation, [marks.get(id(each)) for each in _arguments(node)]
+            if structure.has_graph(layer):
+                marks.update(zip(map(id, node.outputs), walk(layer, found), strict=True))
+                continue
+            calls.append((layer, found[0]))
+            if layer is source or any(each is not None for each in found):
+                marks[id(node.outputs[0])] = step(node, found)
+        return [marks.get(id(each)) for each in model.outputs]
+
+    ends = walk(graph, [])
+    if not any(layer is source for layer, _ in calls):
+        raise _refusal(source, "is inside a custom layer")
+    return ends, calls
+
+
+def _first_argument(node: Any) -> Any:
+    return (*node.arguments.args, *node.arguments.kwargs.values())[0]
+
+
+def _arguments(node: Any) -> list[keras.KerasTensor]:
+    """A call's tensors; for a model, in the order of its inputs, which it may be given by name."""
+    layer, given = node.operation, _first_argument(node)
+    if structure.has_graph(layer) and isinstance(given, dict):
+        if not isinstance(inputs := _keras.input_structure(layer), dict):
+            return [given[each.name] for each in layer.inputs]
+        return keras.tree.flatten({key: given[key] for key in inputs})
+    return list(node.input_tensors)
+
+
+def _joins_channels(node: Any) -> bool:
+    """Whether it concatenates along the last axis. A `FeatureSpace` has its own layer for that."""
+    layer = node.operation
+    is_concatenation = type(layer).__name__ in ("Concatenate", "TFDConcat")
+    return is_concatenation and layer.axis in (-1, len(node.outputs[0].shape) - 1)
+
+
+def keeps_zero(layer: Any) -> bool:
+    """Whether a new channel that is 0 is still 0 behind this layer of a path."""
+    if isinstance(layer, layers.Activation):
+        return not float(layer.activation(keras.ops.zeros((1,)))[0])
+    return "Sigmoid" not in type(layer).__name__
 
 
 def _mixes_channels(layer: Any) -> bool:
@@ -140,15 +233,22 @@ def _refusal(source: keras.Layer, where: str) -> ValueError:
     )
 
 
-def update_shapes(model: keras.Model, changed: set[int]) -> None:
-    """Brings a graph's symbolic tensors up to date with layers that have changed, given by `id`."""
+def update_shapes(model: keras.Model, changed: set[int], inputs: tuple[Any, ...] = ()) -> None:
+    """Brings a graph's symbolic tensors up to date with layers that have changed, given by `id`.
+
+    `inputs` is what a model inside another is now called on.
+    """
     moved: set[int] = set()
+    for tensor, given in zip(model.inputs if inputs else (), inputs, strict=False):
+        if tensor.shape[-1] not in (None, given.shape[-1]) and len(tensor.shape) == given.ndim:
+            _keras.set_input_shape(tensor, (*tensor.shape[:-1], given.shape[-1]))
+            moved.add(id(tensor))
     for node in _keras.nodes(model):
         layer, is_moved = node.operation, any(id(each) in moved for each in node.input_tensors)
         if isinstance(layer, keras.Model):
-            update_shapes(layer, changed)
+            update_shapes(layer, changed, tuple(_arguments(node)) if is_moved else ())
         if is_moved:
-            _keras.set_built_shape(layer, node.input_tensors[0].shape)
+            _keras.set_built_shape(layer, _first_argument(node))
         if is_moved or id(layer) in changed or isinstance(layer, keras.Model):
             specs = layer.compute_output_spec(*node.arguments.args, **node.arguments.kwargs)
             for tensor, spec in zip(node.outputs, keras.tree.flatten(specs), strict=True):

@@ -5,7 +5,8 @@ the list of its changes, so that `rollback` can undo them, and so that a subclas
 constructor knows nothing of them, can be loaded and copied.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
@@ -14,7 +15,7 @@ from keras import layers
 
 from keras_conceptor import _keras, backend
 from keras_conceptor import sites as adapters
-from keras_conceptor.growth import paths
+from keras_conceptor.growth import paths, vocabulary
 from keras_conceptor.layers import RidgeHead, TaskHeads
 from keras_conceptor.memory import guard
 from keras_conceptor.memory.matrix import INPUT_SIDE, OUTPUT_SIDE, MatrixSite
@@ -23,7 +24,9 @@ from keras_conceptor.protection.state import Protection
 
 Change = dict[str, Any]
 Take = Callable[[np.ndarray], np.ndarray]
-HAS_VOCABULARY = (layers.TextVectorization, layers.StringLookup)
+#: Given where each block of rows begins and how many rows to leave alone, sets the new words' rows.
+Start = Callable[[Iterable[int], int], Take]
+HAS_VOCABULARY = vocabulary.LOOKUPS
 
 
 def size_of(layer: keras.Layer) -> int:
@@ -35,11 +38,14 @@ def size_of(layer: keras.Layer) -> int:
 
 
 def candidates(model: keras.Model) -> list[keras.Layer]:
-    """The layers that a change can name, by their place here."""
+    """The layers that a change can name, by their place here, which is a part of the format."""
     kinds = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D, layers.Embedding)
-    # Last, so that the others have the same places in a stripped copy.
-    heads = structure.layers_of(model, RidgeHead)
-    return [*structure.layers_of(model, (*kinds, *HAS_VOCABULARY)), *heads]
+    groups = (
+        (*kinds, layers.TextVectorization, layers.StringLookup),
+        RidgeHead,
+        layers.IntegerLookup,
+    )
+    return [layer for group in groups for layer in structure.layers_of(model, group)]
 
 
 def change(protection: Protection, layer: keras.Layer, new: int, **more: Any) -> None:
@@ -56,7 +62,7 @@ def match(model: keras.Model, present: list[Change], wanted: list[Change]) -> No
     common = next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(present), len(wanted)))
     for entry in reversed(present[common:]):
         _apply(model, candidates(model)[entry["layer"]], entry, entry["old"])
-    _make_missing(model, candidates(model), wanted[common:])
+    _make_missing(model, dict(enumerate(candidates(model))), wanted[common:])
 
 
 def like(
@@ -69,41 +75,43 @@ def like(
     if (protection := Protection.peek(original)) and protection.notes.growth:
         if not structure.has_graph(original):
             Protection.start(copy).notes.inputs = protection.notes.inputs
-        found = candidates(copy)
+        places, found = dict(enumerate(candidates(original))), candidates(copy)
         if stand_ins is not None:
+            places = {i: x for i, x in places.items() if not isinstance(x, RidgeHead)}
             found = [x for x in found if not (isinstance(x, RidgeHead) or x in stand_ins)]
-        changes = protection.notes.growth
-        _make_missing(copy, found, [entry for entry in changes if entry["layer"] < len(found)])
+        changes = [entry for entry in protection.notes.growth if entry["layer"] in places]
+        _make_missing(copy, dict(zip(places, found, strict=False)), changes)
 
 
-def _make_missing(model: keras.Model, found: list[keras.Layer], changes: list[Change]) -> None:
+def _make_missing(model: keras.Model, found: dict[int, keras.Layer], changes: list[Change]) -> None:
     for entry in changes:
         if size_of(layer := found[entry["layer"]]) < entry["new"]:
             _apply(model, layer, entry, entry["new"])
 
 
 def _apply(model: keras.Model, layer: keras.Layer, entry: Change, size: int) -> None:
-    old = size_of(layer)
     with backend.variable_scope(model):
         if isinstance(layer, layers.Embedding):
-            _resize_table(model, layer, size, None)
+            _resize_table(model, layer, size, _copier([0], size_of(layer), size, slice(None)))
         elif isinstance(layer, HAS_VOCABULARY):
             _resize_vocabulary(model, layer, entry, size)
         else:
-            path = paths.follow(model, layer)
-            index = _index(old, size)
-            # A new class starts at the mean logit of the old ones, so that the winner stays.
-            take = _taker(
-                index, -1, (lambda a: a.mean(-1, keepdims=True)) if path.is_output else None
-            )
-            setattr(layer, _size_name(layer), size)
-            _resize_weights(model, layer, dict.fromkeys(range(2), take))
-            _resize_moments(layer, OUTPUT_SIDE, index, path.is_output)
-            _resize_readers(model, path, old, size, None)
-            if isinstance(layer, RidgeHead):
-                layer.resize_sums()
-            _tell_classifiers(model, layer, old)
-    paths.update_shapes(model, {id(layer)})
+            _resize_units(model, layer, size)
+
+
+def _resize_units(model: keras.Model, layer: keras.Layer, size: int) -> None:
+    path, old = paths.follow(model, layer), size_of(layer)
+    index = _index(np.arange(old), size)
+    # A new class starts at the mean logit of the old ones, so that the winner stays.
+    take = _taker(index, -1, (lambda a: a.mean(-1, keepdims=True)) if path.is_output else None)
+    setattr(layer, _size_name(layer), size)
+    _resize_weights(model, layer, dict.fromkeys(range(2), take))
+    _resize_moments(layer, OUTPUT_SIDE, index, path.is_output)
+    _resize_readers(model, path, size)
+    if isinstance(layer, RidgeHead):
+        layer.resize_sums()
+    _tell_classifiers(model, layer, old)
+    paths.update_shapes(path.graph, {id(layer)})
 
 
 def _tell_classifiers(model: keras.Model, layer: keras.Layer, old: int) -> None:
@@ -114,73 +122,104 @@ def _tell_classifiers(model: keras.Model, layer: keras.Layer, old: int) -> None:
 
 
 def _resize_vocabulary(model: keras.Model, layer: keras.Layer, entry: Change, size: int) -> None:
-    path, lookup = paths.follow(model, layer), _keras.lookup_of(layer)
-    words, unknown = list(map(str, layer.get_vocabulary())), _unknown_id(layer)
-    # A subclassed model that is being loaded or copied gets its real words afterwards.
-    words += [f"word {index}" for index in range(len(words), entry["old"])]
-    is_padded = lookup.pad_to_max_tokens and lookup.output_mode != "int"
-    before = lookup.max_tokens if is_padded else len(words)
+    lookup, words = _keras.lookup_of(layer), vocabulary.padded(layer, entry["old"])
+    old, unknown = len(words), vocabulary.unknown_ids(layer)
+    has_ids = lookup.output_mode == "int"
+    tables = paths.tables_of(model, layer) if has_ids else []
+    path = None if has_ids else paths.follow(model, layer)
     idf = None
     if lookup.output_mode == "tf_idf":
-        idf = np.array(lookup.idf_weights)[: len(words)]
-        idf = _taker(_index(len(words), size), 0, lambda a: a[unknown])(idf)
-    limit = entry["max_tokens"] and max(entry["max_tokens"], size)
+        idf = np.array(lookup.idf_weights)[:old]
+        idf = _taker(_index(np.arange(old), size), 0, lambda a: a[unknown].mean())(idf)
+    limit = entry["max_tokens"] and max(entry["max_tokens"], size)  # Older files passed it.
     _keras.resize_vocabulary(layer, [*words, *entry["words"]][:size], idf, limit)
-    tables = [each for each in path.readers if isinstance(each, layers.Embedding)]
+
+    def start(blocks: Iterable[int], width: int) -> Take:
+        return _copier(blocks, max(old, width), size, unknown)
+
+    if path is not None:
+        _resize_readers(model, path, limit if lookup.pad_to_max_tokens else size, start)
+        paths.update_shapes(path.graph, {id(layer)})
     for table, rows in zip(tables, entry["rows"], strict=True):
-        _resize_table(model, table, max(rows, size), unknown)
-    if lookup.output_mode != "int":
-        _resize_readers(model, path, before, limit if is_padded else size, unknown)
-    for reader in path.readers:  # Rows that were there to spare start as the unknown word too.
-        kernel = _keras.own_weights(reader)[0]
-        values = np.array(kernel)
-        values[len(words) : size] = values[unknown]
-        kernel.assign(values)
+        if isinstance(table, layers.Embedding):
+            _resize_table(model, table, max(rows, size), start([0], table.input_dim))
+            _assign_rows(table, start([0], 0))
+        else:
+            path = paths.follow(model, table)
+            table.num_tokens = max(rows, size)
+            _resize_readers(model, path, table.num_tokens, start)
+            paths.update_shapes(path.graph, {id(table)})
 
 
-def _unknown_id(layer: keras.Layer) -> int:
-    token, words = _keras.lookup_of(layer).oov_token, list(map(str, layer.get_vocabulary()))
-    return words.index(token) if token in words else 0
-
-
-def _resize_table(model: keras.Model, table: keras.Layer, size: int, source: int | None) -> None:
-    index, table.input_dim = _index(table.input_dim, size), size
-    take = _taker(index, 0, lambda a: a.mean(axis=0) if source is None else a[source])
-    _resize_weights(model, table, {0: take})
+def _resize_table(model: keras.Model, table: keras.Layer, size: int, start: Take) -> None:
+    index, table.input_dim = _index(np.arange(table.input_dim), size), size
+    _resize_rows(model, table, lambda a: start(_taker(index, -2, None)(a)))
     _resize_moments(table, INPUT_SIDE, index, False)
+    paths.update_shapes(model, {id(table)})
 
 
 def _resize_readers(
-    model: keras.Model, path: paths.Path, old: int, new: int, source: int | None
+    model: keras.Model,
+    path: paths.Path,
+    size: int,
+    start: Start | None = None,
 ) -> None:
-    def index_for(width: int) -> np.ndarray:
-        """Channels repeat along a flattened axis, and in a patch."""
-        starts = np.arange(width // old)[:, None] * old
-        return np.where(_index(old, new) < 0, -1, starts + np.arange(new)).ravel()
-
+    """New channels are read with weights of zero, unless `start` gives others."""
+    if not all(map(paths.keeps_zero, path.between)):  # Old inputs would reach those others.
+        start = None
     for layer in (each for each in path.between if isinstance(each, layers.BatchNormalization)):
-        weights = _keras.own_weights(layer)
-        index = index_for(weights[0].shape[0])
+        weights, index = _keras.own_weights(layer), _index(path.channels[id(layer)], size)
         ones, zeros = _taker(index, 0, lambda a: 1.0), _taker(index, 0, None)
         takes = [ones if "gamma" in w.name or "variance" in w.name else zeros for w in weights]
         _resize_weights(model, layer, dict(enumerate(takes)))
         _set_channels(layer, len(index))
     for layer in path.readers:
-        index = index_for(layer.kernel.shape[-2])
-        take = _taker(index, -2, None if source is None else lambda a: a[source])
-        if isinstance(layer, TaskHeads):
-            state, rows = (
-                layer.get_state(),
-                _taker(np.append(index, layer.kernel.shape[0]), 0, None),
-            )
-            state |= {key: rows(each) for key, each in state.items() if key.startswith("head_")}
-            layer.resize_open_head(layer.widths()[0], len(index))
-            layer.set_state({**state, "kernel": take(state["kernel"])})
-        else:
-            patch = index_for(int(np.prod(layer.kernel.shape[:-1])))
-            _resize_weights(model, layer, {0: take})
-            _resize_moments(layer, INPUT_SIDE, patch, source is None)
-            _set_channels(layer, len(index))
+        _resize_reader(model, layer, path.channels[id(layer)], size, start)
+
+
+def _resize_reader(
+    model: keras.Model,
+    layer: keras.Layer,
+    channels: np.ndarray,
+    size: int,
+    start: Start | None,
+) -> None:
+    index = _index(channels, size)
+    blocks = np.flatnonzero((index >= 0) & (channels[index] == 0))
+    fill = (lambda a: a) if start is None else start(blocks, channels.max() + 1)
+
+    def take(array: np.ndarray) -> np.ndarray:
+        places = np.append(index, np.arange(len(channels), array.shape[-2]))  # A head's bias.
+        return fill(_taker(places, -2, None)(array))
+
+    if isinstance(layer, TaskHeads):
+        state = layer.get_state()
+        state |= {k: take(x) for k, x in state.items() if k == "kernel" or k.startswith("head_")}
+        layer.resize_open_head(layer.widths()[0], len(index))
+        layer.set_state(state)
+    else:
+        patch = np.tile(channels, math.prod(layer.kernel.shape[:-2]))
+        _resize_rows(model, layer, take)
+        _resize_moments(layer, INPUT_SIDE, _index(patch, size), start is None)
+        _set_channels(layer, len(index))
+    if start is not None:
+        _assign_rows(layer, start(blocks, 0))
+
+
+def _row_weights(layer: keras.Layer) -> dict[int, keras.Variable]:
+    """By place, those with a row for each input: the matrix, and LoRA's first factor."""
+    weights = enumerate(_keras.own_weights(layer))
+    return {i: w for i, w in weights if i == 0 or w.name in ("lora_kernel_a", "lora_embeddings_a")}
+
+
+def _resize_rows(model: keras.Model, layer: keras.Layer, take: Take) -> None:
+    _resize_weights(model, layer, dict.fromkeys(_row_weights(layer), take))
+
+
+def _assign_rows(layer: keras.Layer, start: Take) -> None:
+    """For rows that were there to spare. Their stored values stay, for `rollback`."""
+    for weight in _row_weights(layer).values():
+        weight.assign(start(np.array(weight)))
 
 
 def _resize_weights(model: keras.Model, layer: keras.Layer, takes: dict[int, Take]) -> None:
@@ -194,7 +233,9 @@ def _resize_weights(model: keras.Model, layer: keras.Layer, takes: dict[int, Tak
         if id(old) in checkpoint:
             checkpoint[id(new)] = (new, take(checkpoint.pop(id(old))[1]))
         for site in guard.sites_on([old]):
-            position = next(i for i, each in enumerate(site.weights) if each is old)
+            position = next((i for i, each in enumerate(site.weights) if each is old), None)
+            if position is None:  # One of LoRA's factors.
+                continue
             site.weights[position] = new
             for name in ("anchor", "offset"):
                 values = getattr(site, name)
@@ -237,9 +278,27 @@ def _size_name(layer: keras.Layer) -> str:
     return "units" if isinstance(layer, layers.Dense | RidgeHead) else "filters"
 
 
-def _index(old: int, new: int) -> np.ndarray:
-    """For each new place the old one, or -1."""
-    return np.where(np.arange(new) < old, np.arange(new), -1)
+def _index(channels: np.ndarray, size: int) -> np.ndarray:
+    """For each new place the old one, or -1, once every block of `channels` has this size."""
+    old = channels.max() + 1
+    if size <= old:
+        return np.flatnonzero(channels < size)
+    ends = np.flatnonzero(channels == old - 1) + 1
+    return np.insert(np.arange(len(channels)), np.repeat(ends, size - old), -1)
+
+
+def _copier(blocks: Iterable[int], first: int, end: int, sources: slice) -> Take:
+    """In each block, sets the rows from `first` to `end` to the mean of some before them."""
+
+    def take(array: np.ndarray) -> np.ndarray:
+        array = array.copy()
+        for block in (array[..., start:, :] for start in blocks if first < end):
+            block[..., first:end, :] = block[..., :first, :][..., sources, :].mean(
+                -2, keepdims=True
+            )
+        return array
+
+    return take
 
 
 def _taker(index: np.ndarray, axis: int, fill: Callable[[np.ndarray], Any] | None) -> Take:

@@ -1,4 +1,4 @@
-"""Choosing the words that a vocabulary gains. It is public, so it must not give a text away."""
+"""Lookup layers, and the words that they gain. A vocabulary is public, so it must hide texts."""
 
 import collections
 import warnings
@@ -7,9 +7,12 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras import layers
 
 from keras_conceptor import _keras
+from keras_conceptor.protection import structure
 
+LOOKUPS = (layers.TextVectorization, layers.StringLookup, layers.IntegerLookup)
 #: The fewest different texts that must have a word before it is taken from them.
 MIN_TEXTS = 3
 
@@ -19,10 +22,56 @@ def known(layer: keras.Layer) -> list[Any]:
     return [x.item() if isinstance(x, np.generic) else x for x in layer.get_vocabulary()]
 
 
+def padded(layer: keras.Layer, size: int) -> list[Any]:
+    """A subclassed model that is being loaded or copied gets its real words afterwards."""
+    words = known(layer)
+    has_integers = isinstance(layer, layers.IntegerLookup)
+    return words + [i - 2**31 if has_integers else f"word {i}" for i in range(len(words), size)]
+
+
+def unknown_ids(layer: keras.Layer) -> slice:
+    """The ids that unknown words get; all ids, if the layer refuses such words."""
+    lookup = _keras.lookup_of(layer)
+    first = int(lookup.mask_token is not None and lookup.output_mode == "int")
+    return slice(first, first + lookup.num_oov_indices if lookup.num_oov_indices else None)
+
+
+def find(model: keras.Model, name: str | None) -> keras.Layer:
+    """The one lookup that has this name, or that reads the model's input of this name."""
+    inner = {id(_keras.lookup_of(x)) for x in structure.layers_of(model, layers.TextVectorization)}
+    tables = [x for x in structure.layers_of(model, LOOKUPS) if id(x) not in inner]
+    inputs = _inputs_of(model)
+    found = [x for x in tables if name in (None, x.name)]
+    found = found or [x for x in tables if name in inputs[id(x)]]
+    if len(found) != 1:
+        known = {each.name: sorted(inputs[id(each)]) for each in tables}
+        raise ValueError(
+            "`add_words` needs one TextVectorization, StringLookup or IntegerLookup. Among "
+            "several, `layer_name` is the layer's name or that of the input that it reads. This "
+            f"model has these layers, with their inputs: {known}. Received: layer_name={name!r}. "
+            "If ids are made outside the model, add rows to its Embedding with `grow`. For a "
+            "FeatureSpace, protect the model that starts at its `get_inputs()`."
+        )
+    return found[0]
+
+
+def _inputs_of(model: keras.Model) -> dict[int, set[str]]:
+    """By the `id` of a layer, the names and keys of the inputs that it reads directly."""
+    names = collections.defaultdict(set)
+    for graph in filter(structure.has_graph, structure.layers_of(model, keras.Model)):
+        given = _keras.input_structure(graph)
+        keys = given.items() if isinstance(given, dict) else ()
+        read_by = structure.readers(graph)
+        for name, tensor in (*keys, *((each.name, each) for each in graph.inputs)):
+            for reader in read_by[id(_keras.producer(tensor)[0])]:
+                names[id(reader)].add(name)
+    return names
+
+
 def choose(layer: keras.Layer, given: Any) -> list[Any]:
     """The words to append to the layer's vocabulary, sorted."""
     lookup, entries = _keras.lookup_of(layer), _entries(layer, given)
-    if isinstance(layer, keras.layers.TextVectorization):
+    if isinstance(layer, layers.TextVectorization):
         tokens = _tokens(layer, entries)
     else:
         tokens = [(each,) for each in entries]
@@ -57,10 +106,14 @@ def choose(layer: keras.Layer, given: Any) -> list[Any]:
 
 def _entries(layer: keras.Layer, given: Any) -> list[Any]:
     entries = list(_flat(given))
-    if wrong := [each for each in entries if not isinstance(each, str)]:
-        raise ValueError(
-            f"`words` must be strings for layer '{layer.name}'. Received: {wrong[0]!r}"
-        )
+    if isinstance(layer, layers.IntegerLookup):
+        bounds = np.iinfo(layer.vocabulary_dtype)
+        kind = f"integers that fit {layer.vocabulary_dtype}"
+        wrong = [x for x in entries if type(x) is not int or not bounds.min <= x <= bounds.max]
+    else:
+        kind, wrong = "strings", [x for x in entries if not isinstance(x, str)]
+    if wrong:
+        raise ValueError(f"`words` must be {kind} for layer '{layer.name}'. Received: {wrong[0]!r}")
     return entries
 
 
@@ -75,7 +128,7 @@ def _flat(given: Any) -> Iterator[Any]:
         yield given.decode() if isinstance(given, bytes) else given
 
 
-def _tokens(layer: keras.layers.TextVectorization, texts: list[str]) -> list[tuple[str, ...]]:
+def _tokens(layer: layers.TextVectorization, texts: list[str]) -> list[tuple[str, ...]]:
     """Each text as the layer standardizes and splits it."""
     rows = _keras.split_text(layer, np.array(texts, object)).numpy() if texts else []
     return [tuple(filter(None, _flat(row))) for row in rows]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import keras
 import numpy as np
@@ -12,7 +13,6 @@ from keras_conceptor.growth import paths, resizing, vocabulary
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.memory import guard
 from keras_conceptor.models import attaching
-from keras_conceptor.protection import structure
 from keras_conceptor.surgery import duplicate
 
 
@@ -65,9 +65,9 @@ def add_classes(model: keras.Model, count: int, output: int | str | None = None)
 
 
 def add_words(
-    model: keras.Model, words: Iterable[str], layer_name: str | None = None
+    model: keras.Model, words: Iterable[Any], layer_name: str | None = None
 ) -> keras.Model:
-    """A copy of the model that knows these words too.
+    """A copy of the model that knows these words, category values or ids too.
 
     Old words keep their ids and vectors, and a new one starts as the unknown word was. The new
     ones are appended in sorted order. If `max_tokens` has no room for all, the commonest are taken.
@@ -78,34 +78,24 @@ def add_words(
     ```
 
     Args:
-        model: A protected model with a `TextVectorization` or `StringLookup` in it.
+        model: A protected model with a `TextVectorization`, `StringLookup` or `IntegerLookup` in
+            it, such as one that starts at the `get_inputs()` of a `FeatureSpace`. Every table or
+            layer that reads the lookup grows with it.
         words: Any that it knows already are skipped. A `TextVectorization` standardizes and splits
             each entry as it does its inputs. An entry of one token is a word, and is taken. An
             entry of several is a text, and a word is taken from texts only if three different
             ones have it, because every copy of the model shows its vocabulary.
-        layer_name: Which of several such layers.
+        layer_name: Which of several lookups: its name, or that of the feature that it reads.
 
     Returns:
         The copy, compiled if the model was.
     """
     attaching.adopt(model)
-    inner = {id(_keras.lookup_of(x)) for x in structure.layers_of(model, layers.TextVectorization)}
-    tables = [
-        x for x in resizing.candidates(model) if hasattr(x, "get_vocabulary") and id(x) not in inner
-    ]
-    found = [each for each in tables if layer_name in (None, each.name)]
-    if len(found) != 1:
-        raise ValueError(
-            "`add_words` needs one TextVectorization or StringLookup, or its `layer_name`. This "
-            f"model has {[each.name for each in tables]}. If ids are made outside the model, add "
-            "rows to its Embedding with `grow`."
-        )
-    layer = found[0]
-    new = vocabulary.choose(layer, words)
-    readers = paths.follow(model, layer).readers
-    rows = [each.input_dim for each in readers if isinstance(each, layers.Embedding)]
-    limit = _keras.lookup_of(layer).max_tokens
-    return _changed(model, layer, len(new), words=new, rows=rows, max_tokens=limit)[0]
+    layer = vocabulary.find(model, layer_name)
+    new, lookup = vocabulary.choose(layer, words), _keras.lookup_of(layer)
+    tables = paths.tables_of(model, layer) if lookup.output_mode == "int" else []
+    rows = [x.input_dim if isinstance(x, layers.Embedding) else x.num_tokens for x in tables]
+    return _changed(model, layer, len(new), words=new, rows=rows, max_tokens=lookup.max_tokens)[0]
 
 
 def _can_grow(layer: keras.Layer) -> bool:
