@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND
+from helpers import BACKEND, answers, logits_loss, score, shared_out
 from keras import layers
 
 import keras_conceptor as kc
@@ -203,3 +203,117 @@ def test_add_words_refuses_what_it_cannot_do():
     across = keras.Sequential([column("a"), hot, layers.LayerNormalization(name="across")])
     with pytest.raises(ValueError, match="goes to 'across'"):
         kc.add_words(kc.protect(across), ["y"])
+
+
+def blobs(classes, rows=96):
+    rng = np.random.default_rng(0)
+    y = rng.choice(classes, rows)
+    return (3 * np.eye(6)[y] + 0.3 * rng.normal(size=(rows, 6))).astype("float32"), y
+
+
+def classifier(*stack):
+    return keras.Sequential([keras.Input((6,)), *stack])
+
+
+def consolidated(stock, loss, x):
+    model = kc.protect(stock)
+    model.compile(keras.optimizers.Adam(0.05), loss)
+    model.consolidate(x, verbose=0)
+    return model
+
+
+@keras.saving.register_keras_serializable("tests")
+class Temperature(keras.Layer):
+    def build(self, shape):
+        self.value = self.add_weight(shape=(), initializer=keras.initializers.Constant(0.1))
+
+    def call(self, x):
+        return x / self.value
+
+
+SCALES = {
+    "rescaling": lambda x: layers.Rescaling(10.0)(x),
+    "product": lambda x: 10.0 * x,
+    "lambda": lambda x: layers.Lambda(lambda t: t / 0.1)(x),
+    "learned": lambda x: Temperature()(x),
+}
+
+
+@pytest.mark.eager
+@pytest.mark.parametrize("scale", shared_out(SCALES))
+def test_a_cosine_head_gains_classes(scale):
+    x, inputs = blobs([0, 1, 2])[0], keras.Input((6,))
+    cosines = layers.Dense(3, use_bias=False)(layers.UnitNormalization()(inputs))
+    stock = keras.Model(inputs, layers.Softmax()(scale(cosines)))
+    found = answers(kc.strip(kc.add_classes(kc.protect(stock), 2)), x)
+    assert found.shape == (96, 5) and found.argmax(axis=1).max() < 3
+    assert_close(found[:, :3] / found[:, :3].sum(axis=1, keepdims=True), stock(x))
+
+
+@pytest.mark.parametrize(
+    "after",
+    [lambda: layers.Rescaling([1.0, 2.0, 3.0]), layers.UnitNormalization],
+    ids=["by_class", "across_classes"],
+)
+def test_a_head_whose_old_answers_would_change_is_refused(after):
+    with pytest.raises(ValueError, match="'out' cannot grow"):
+        kc.add_classes(kc.protect(classifier(layers.Dense(3, name="out"), after())), 1)
+
+
+@pytest.mark.eager
+@pytest.mark.tensorflow_only
+def test_a_head_under_lora_gains_classes(tmp_path):
+    (x, y), new = blobs([0, 1, 2]), blobs([3, 4])
+    stock = classifier(layers.Dense(3, lora_rank=4, name="out"))
+    down, up = stock.layers[0].lora_kernel_a, stock.layers[0].lora_kernel_b
+    up.assign(
+        np.linalg.pinv(np.array(down)) @ (2 * np.eye(6, 3) - np.array(stock.layers[0].kernel))
+    )
+    model = kc.add_classes(consolidated(stock, logits_loss(), x), 2)
+    assert_close(model(x)[:, :3], stock(x))
+    model.fit(*new, epochs=8, verbose=0)
+    model = reloaded(model, tmp_path)
+    assert min(score(kc.strip(model), *each) for each in ((x, y), new)) > 90
+    kc.rollback(model)
+    assert_close(model(x), stock(x))
+
+
+@pytest.mark.eager
+@pytest.mark.tensorflow_only
+def test_the_blank_of_ctc_keeps_its_meaning():
+    x = np.random.default_rng(0).normal(size=(16, 5, 6)).astype("float32")
+    stock = keras.Sequential([keras.Input((5, 6)), layers.Dense(3)])
+    model = kc.add_classes(consolidated(stock, keras.losses.CTC(), x), 2)
+    before, after = (keras.ops.ctc_decode(each(x), [5] * 16)[0] for each in (stock, model))
+    assert model.output_shape == (None, 5, 5)
+    assert_close(after, before)
+
+
+@pytest.mark.eager
+@pytest.mark.parametrize(
+    ("activation", "loss", "consolidates"),
+    shared_out(
+        [
+            ("sigmoid", "binary_crossentropy", True),
+            (None, keras.losses.BinaryCrossentropy(from_logits=True), True),
+            (None, keras.losses.BinaryFocalCrossentropy(from_logits=True), False),
+            ("sigmoid", None, False),
+        ]
+    ),
+)
+def test_a_new_label_starts_off(activation, loss, consolidates):
+    x = blobs([0, 1, 2])[0]
+    model = kc.protect(classifier(layers.Dense(3, activation, name="out")))
+    if loss is not None:
+        model.compile("adam", loss)
+    if consolidates:
+        model.consolidate(x, verbose=0)
+    for grown in (kc.add_classes(model, 2), kc.grow(model, "out", 2)):
+        assert_close(grown(x)[:, :3], model(x))
+        assert answers(grown, x)[:, 3:].max() < (0.05 if activation else -3)
+
+
+def test_one_sigmoid_unit_gains_a_label_and_says_how_to_get_classes():
+    model = kc.protect(classifier(layers.Dense(1, "sigmoid")))
+    with pytest.warns(UserWarning, match=r"independent label.*Dense\(2, 'softmax'\)"):
+        assert kc.add_classes(model, 1).output_shape == (None, 2)

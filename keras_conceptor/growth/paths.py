@@ -1,6 +1,7 @@
 """Following a layer's channels, or a lookup's ids, through a model."""
 
 import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -55,7 +56,7 @@ class Path:
 
 def is_plain_matrix(layer: Any) -> bool:
     """A Dense layer or convolution, whose kernel nothing else uses."""
-    if not isinstance(layer, _GROWABLE) or getattr(layer, "lora_enabled", False):
+    if not isinstance(layer, _GROWABLE) or getattr(layer, "quantization_mode", None):
         return False
     sites = guard.sites_on(_keras.own_weights(layer))
     return (
@@ -85,7 +86,7 @@ def graph_of(model: keras.Model) -> keras.Model:
 
 
 def output_layer(model: keras.Model, output: int | str | None) -> keras.Layer | None:
-    """The last layer with weights before one of the model's outputs, if only activations follow."""
+    """The layer whose units are one of the model's outputs, or `None` if it cannot grow."""
     graph = graph_of(model)
     given = _keras.output_structure(graph)
     names = sorted(given) if isinstance(given, dict) else structure.output_names(graph)
@@ -94,16 +95,54 @@ def output_layer(model: keras.Model, output: int | str | None) -> keras.Layer | 
         index = 0
     if not (isinstance(index, int) and 0 <= index < len(names)):
         raise ValueError(f"`output` must be one of {names}, or its number. Received: {output!r}")
-    layer, inputs = _keras.producer(graph.outputs[index])
-    while len(inputs) == 1 and (_passes_on(layer) or structure.has_graph(layer)):
-        layer, inputs = _keras.producer(
-            layer.outputs[0] if structure.has_graph(layer) else inputs[0]
-        )
-    return layer if isinstance(layer, (*_GROWABLE, RidgeHead)) else None
+    tensor = graph.outputs[index]
+    while True:
+        layer, inputs = _keras.producer(tensor)
+        inputs = [each for each in inputs if each.dtype != "bool"]  # Masks.
+        if isinstance(layer, (*_GROWABLE, RidgeHead)):
+            return layer
+        if structure.has_graph(layer) and len(layer.outputs) == 1:
+            tensor = layer.outputs[0]
+        elif len(inputs) == 1 and (_passes_on(layer) or _has_only_scalars(layer)):
+            tensor = inputs[0]
+        else:
+            return None
 
 
 def _passes_on(layer: Any) -> bool:
     return any(name in type(layer).__name__ for name in _CHANNEL_WISE)
+
+
+def _has_only_scalars(layer: Any) -> bool:
+    weights = structure.variables_of(layer) if isinstance(layer, keras.Layer) else ()
+    return all(math.prod(weight.shape) == 1 for weight in weights)
+
+
+def _scales(node: Any) -> bool:
+    """Whether a call acts on each number alone and keeps 0, as a product with a constant does.
+
+    Such a call may be a layer, an operation or a `Lambda`, so it is tried on two widths.
+    """
+    layer, (tensor, *others) = node.operation, node.input_tensors
+    is_fixed = isinstance(layer, layers.Lambda) and isinstance(_keras.lambda_shape(layer), tuple)
+    if is_fixed or not _has_only_scalars(layer) or any(x.dtype != "bool" for x in others):
+        return False
+
+    def run(x: np.ndarray) -> np.ndarray:
+        masks = {id(each): keras.ops.ones((2,) * each.ndim, "bool") for each in others}
+        given = {id(tensor): keras.ops.convert_to_tensor(x, tensor.dtype), **masks}
+        args, kwargs = node.arguments.fill_in(given)
+        with keras.StatelessScope():
+            return keras.ops.convert_to_numpy(layer.call(*args, **kwargs)).astype(np.float32)
+
+    x = np.random.default_rng(0).normal(size=(*[2] * (tensor.ndim - 1), tensor.shape[-1] + 2))
+    x[..., -1] = 0
+    try:
+        wide, narrow = run(x), run(x[..., 1:-1])
+        is_same = wide.shape == x.shape and np.allclose(wide[..., 1:-1], narrow, atol=1e-6)
+        return is_same and not wide[..., -1].any()
+    except Exception:  # A user's function may fail in any way on another width.
+        return False
 
 
 def follow(model: keras.Model, source: keras.Layer) -> Path:
@@ -118,7 +157,7 @@ def follow(model: keras.Model, source: keras.Layer) -> Path:
             pairs = zip(_arguments(node), marks, strict=False)
             return np.hstack([np.full(x.shape[-1], -1) if m is None else m for x, m in pairs])
         is_reader = layer is not source and (isinstance(layer, TaskHeads) or is_plain_matrix(layer))
-        if marks[0] is None or not (is_reader or _passes_on(layer)):
+        if marks[0] is None or not (is_reader or _passes_on(layer) or _scales(node)):
             raise _refusal(source, f"goes to '{layer.name}' ({type(layer).__name__})")
         if id(layer) not in path.channels:
             (path.readers if is_reader else path.between).append(layer)
@@ -128,10 +167,11 @@ def follow(model: keras.Model, source: keras.Layer) -> Path:
 
     ends, calls = _trace(path.graph, source, step)
     path.outputs = [index for index, mark in enumerate(ends) if mark is not None]
+    norms = (each for each in path.between if isinstance(each, layers.BatchNormalization))
+    resized = set(map(id, (*path.readers, *norms)))
     for layer, mark in calls:
-        if id(layer) in path.channels and _keras.own_weights(layer):
-            if not np.array_equal(mark, path.channels[id(layer)]):
-                raise _refusal(source, f"shares '{layer.name}' with another input")
+        if id(layer) in resized and not np.array_equal(mark, path.channels[id(layer)]):
+            raise _refusal(source, f"shares '{layer.name}' with another input")
     if path.readers and any(map(_mixes_channels, (source, *path.between))):
         raise _refusal(source, "goes through a softmax")
     return path

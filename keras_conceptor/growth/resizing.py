@@ -27,6 +27,8 @@ Take = Callable[[np.ndarray], np.ndarray]
 #: Given where each block of rows begins and how many rows to leave alone, sets the new words' rows.
 Start = Callable[[Iterable[int], int], Take]
 HAS_VOCABULARY = vocabulary.LOOKUPS
+# The logit of a new label: a probability of 2%, from which it can still learn quickly.
+_OFF = -4.0
 
 
 def size_of(layer: keras.Layer) -> int:
@@ -96,22 +98,40 @@ def _apply(model: keras.Model, layer: keras.Layer, entry: Change, size: int) -> 
         elif isinstance(layer, HAS_VOCABULARY):
             _resize_vocabulary(model, layer, entry, size)
         else:
-            _resize_units(model, layer, size)
+            _resize_units(model, layer, entry, size)
 
 
-def _resize_units(model: keras.Model, layer: keras.Layer, size: int) -> None:
+def _resize_units(model: keras.Model, layer: keras.Layer, entry: Change, size: int) -> None:
     path, old = paths.follow(model, layer), size_of(layer)
     index = _index(np.arange(old), size)
-    # A new class starts at the mean logit of the old ones, so that the winner stays.
-    take = _taker(index, -1, (lambda a: a.mean(-1, keepdims=True)) if path.is_output else None)
     setattr(layer, _size_name(layer), size)
-    _resize_weights(model, layer, dict.fromkeys(range(2), take))
+    _resize_weights(model, layer, _column_takes(layer, index, path.is_output, entry))
     _resize_moments(layer, OUTPUT_SIDE, index, path.is_output)
     _resize_readers(model, path, size)
     if isinstance(layer, RidgeHead):
         layer.resize_sums()
     _tell_classifiers(model, layer, old)
     paths.update_shapes(path.graph, {id(layer)})
+
+
+def _column_takes(
+    layer: keras.Layer, index: np.ndarray, is_output: bool, entry: Change
+) -> dict[int, Take]:
+    """For the weights with a column for each unit: the matrix, the bias and LoRA's second factor.
+
+    A new class starts at the mean logit of the old ones, so that the winner stays. A new label
+    under a sigmoid starts off, and a hidden unit at 0.
+    """
+    if entry.get("sigmoid"):
+        matrix, bias = _taker(index, -1, None), _taker(index, -1, lambda a: _OFF)
+    else:
+        mean = (lambda a: a.mean(-1, keepdims=True)) if is_output else None
+        matrix = bias = _taker(index, -1, mean)
+    return {
+        place: bias if weight is layer.bias else matrix
+        for place, weight in enumerate(_keras.own_weights(layer))
+        if place == 0 or weight is layer.bias or weight.name == "lora_kernel_b"
+    }
 
 
 def _tell_classifiers(model: keras.Model, layer: keras.Layer, old: int) -> None:
@@ -237,12 +257,18 @@ def _resize_weights(model: keras.Model, layer: keras.Layer, takes: dict[int, Tak
             if position is None:  # One of LoRA's factors.
                 continue
             site.weights[position] = new
-            for name in ("anchor", "offset"):
-                values = getattr(site, name)
-                setattr(site, name, [take(v) if i == position else v for i, v in enumerate(values)])
+            site.anchor = [take(v) if i == position else v for i, v in enumerate(site.anchor)]
+            site.offset = [
+                _linear(take, v) if i == position else v for i, v in enumerate(site.offset)
+            ]
             if not isinstance(site, MatrixSite):
-                site.curvature = take(site.curvature)
+                site.curvature = _linear(take, site.curvature)
         _keras.replace_weight(layer, old, new)
+
+
+def _linear(take: Take, array: np.ndarray) -> np.ndarray:
+    """Resizes what is not a value of the weight, and so has no share in a constant start."""
+    return take(array) - take(np.zeros_like(array))
 
 
 def _resize_moments(

@@ -1,6 +1,7 @@
 """More neurons, classes or words. Each call returns a copy, compiled if the model was."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 from keras import layers
 
 from keras_conceptor import _checks, _keras
-from keras_conceptor.growth import paths, resizing, vocabulary
+from keras_conceptor.growth import classes, paths, resizing, vocabulary
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.memory import guard
 from keras_conceptor.models import attaching
@@ -38,7 +39,8 @@ def add_classes(model: keras.Model, count: int, output: int | str | None = None)
     """A copy of the model with `count` more classes, numbered after the old ones.
 
     `fit` on the new classes alone then keeps the old ones, and all of them in balance. A
-    `RidgeHead` learns them from `consolidate(new_x, new_y)`.
+    `RidgeHead` learns them from `consolidate(new_x, new_y)`. Under a softmax or CTC every old
+    answer stays as it was. Under a sigmoid each new class is an independent label, and starts off.
 
     ```python
     model.consolidate(old_x)
@@ -48,9 +50,13 @@ def add_classes(model: keras.Model, count: int, output: int | str | None = None)
 
     Args:
         model: A protected model that ends in a Dense layer, convolution or `RidgeHead`, with or
-            without a softmax or sigmoid.
+            without a softmax or sigmoid. The layer may have LoRA, and its outputs may be scaled
+            by one number, as in a cosine classifier.
         count: The number of new classes.
         output: Which of several outputs, by name or number.
+
+    Returns:
+        The copy, compiled if the model was.
     """
     count = _checks.count("count", count)
     if attaching.adopt(model).heads:
@@ -59,7 +65,16 @@ def add_classes(model: keras.Model, count: int, output: int | str | None = None)
     if layer is None or not (paths.is_plain_matrix(layer) or isinstance(layer, RidgeHead)):
         raise ValueError(
             f"The output of model '{model.name}' does not come from a RidgeHead, or a Dense layer "
-            "or convolution (with no LoRA and no tied weights), so classes cannot be added to it."
+            "or convolution (not quantized, and with no tied weights), so classes cannot be "
+            "added to it."
+        )
+    if resizing.size_of(layer) == 1 and classes.are_labels(model, layer):
+        warnings.warn(
+            f"Layer '{layer.name}' is one sigmoid unit, so it gains {count} independent label(s), "
+            "to be trained with binary cross-entropy. For classes that exclude each other, first "
+            "give the stripped model a `Dense(2, 'softmax')` head, with zeros for class 0 and this "
+            "layer's weights for class 1. Then `protect`, `consolidate` and `add_classes`.",
+            stacklevel=2,
         )
     return _grown(model, layer, count)
 
@@ -99,11 +114,10 @@ def add_words(
 
 
 def _can_grow(layer: keras.Layer) -> bool:
-    is_table = isinstance(layer, layers.Embedding) and not getattr(layer, "lora_enabled", False)
     return (
         isinstance(layer, RidgeHead)
         or bool(guard.sites_on(_keras.own_weights(layer)))
-        and (is_table or paths.is_plain_matrix(layer))
+        and (isinstance(layer, layers.Embedding) or paths.is_plain_matrix(layer))
     )
 
 
@@ -116,7 +130,8 @@ def _grown(model: keras.Model, layer: keras.Layer, units: int) -> keras.Model:
     each = math.prod(_keras.own_weights(layer)[0].shape) // width
     square = 0 if is_table else (width + units) ** 2
     _checks.room(layer.name, 32 * each * (width + units) + 8 * square, "Add fewer `units`.")
-    copy, grown = _changed(model, layer, units)
+    more = {} if is_table or is_hidden else {"sigmoid": classes.are_labels(model, layer)}
+    copy, grown = _changed(model, layer, units, **more)
     if is_hidden:
         _wake_new_neurons(grown, width)
     return copy
@@ -146,11 +161,12 @@ def _changed(
 
 def _wake_new_neurons(layer: keras.Layer, width: int) -> None:
     """Gives them their random increment now: an open or reopened task would not."""
-    kernel, (site,) = np.array(layer.kernel), guard.sites_on([layer.kernel])
+    weight = _keras.stored_weight(layer, "kernel")
+    kernel, (site,) = np.array(weight), guard.sites_on([weight])
     rng = site.random_generator(kernel.shape[-1])
     if site.task_weight:
         noise = site.split(site.method.random_increment(site, rng))[0]
     else:
         noise = rng.standard_normal(kernel.shape) / math.sqrt(site.linear.input_dim)
     kernel[..., width:] = noise[..., width:]
-    layer.kernel.assign(kernel)
+    weight.assign(kernel)

@@ -1,0 +1,33 @@
+"""What the units of an output layer mean."""
+
+import re
+
+import keras
+
+from keras_conceptor import _keras
+from keras_conceptor.growth import paths
+from keras_conceptor.layers import RidgeHead
+from keras_conceptor.observation import losses
+from keras_conceptor.protection.state import Protection
+
+
+def are_labels(model: keras.Model, layer: keras.Layer) -> bool:
+    """Whether each unit has a sigmoid of its own, in the model or in its loss."""
+    if isinstance(layer, RidgeHead):
+        return False
+    protection, path = Protection.of(model), paths.follow(model, layer)
+    recorded = protection.notes.losses.get(protection.head_key(), [])
+    families = {x["family"] for i, x in enumerate(recorded) if i in path.outputs}
+    if families & {"sigmoid", "softmax"}:
+        return "sigmoid" in families
+    # `consolidate` has read no loss of classes, so the names of the loss and the activation decide.
+    compiled = _keras.compile_arguments(model).get("loss")
+    compiled = losses.per_output(model, compiled, _keras.output_structure(path.graph))
+    names = [_name(x) for i, x in enumerate(compiled) if i in path.outputs]
+    names += [_name(getattr(x, "activation", x)) for x in (layer, *path.between)]
+    return any(re.fullmatch("sigmoid|bce|binary.*crossentropy", name) for name in names)
+
+
+def _name(item: object) -> str:
+    name = item if isinstance(item, str) else getattr(item, "__name__", type(item).__name__)
+    return name.lower()
