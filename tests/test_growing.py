@@ -7,6 +7,7 @@ from helpers import BACKEND, answers, logits_loss, score, shared_out
 from keras import layers
 
 import keras_conceptor as kc
+from keras_conceptor.protection.state import Protection
 
 
 def with_lookups(test):
@@ -317,3 +318,27 @@ def test_one_sigmoid_unit_gains_a_label_and_says_how_to_get_classes():
     model = kc.protect(classifier(layers.Dense(1, "sigmoid")))
     with pytest.warns(UserWarning, match=r"independent label.*Dense\(2, 'softmax'\)"):
         assert kc.add_classes(model, 1).output_shape == (None, 2)
+
+
+def test_old_labelled_is_checked_and_saved(tmp_path):
+    model = kc.protect(classifier(layers.Dense(3, "sigmoid")))
+    with pytest.raises(ValueError, match="old_labelled='no'"):
+        kc.add_classes(model, 1, old_labelled="no")
+    model = reloaded(kc.add_classes(kc.add_classes(model, 1), 1, old_labelled=True), tmp_path)
+    assert [each["old_labelled"] for each in Protection.of(model).notes.growth] == [False, True]
+
+
+@pytest.mark.eager
+@pytest.mark.tensorflow_only
+def test_trained_classes_must_be_consolidated_before_more_are_added(tmp_path):
+    old, new = blobs([0, 1, 2], 32), blobs([3, 4], 32)
+    model = consolidated(classifier(layers.Dense(3, name="out")), logits_loss(), old[0])
+    model.train_on_batch(*old)
+    model = kc.add_classes(kc.add_classes(model, 1), 1)  # Nothing has trained these.
+    model.train_on_batch(*new)
+    model = reloaded(model, tmp_path)
+    for attempt in (lambda: kc.add_classes(model, 1), lambda: kc.grow(model, "out", 1)):
+        with pytest.raises(RuntimeError, match="consolidate"):
+            attempt()
+    model.consolidate(*new, verbose=0)
+    assert kc.add_classes(model, 1).output_shape == (None, 6)

@@ -173,6 +173,7 @@ class Walk:
     CALLS = (fit, fit_on_nan, fit_until_ctrl_c, consolidate, begin_task, select_task)
     CALLS += (add_classes, blend, rollback, save_and_load)
     REFUSALS = "No task is open|still open|Unknown task|head per task|already has a head"
+    REFUSALS += "|trained but not consolidated"
 
     def run(self, rounds):
         """Each round makes every call once."""

@@ -5,7 +5,7 @@ import re
 import keras
 
 from keras_conceptor import _keras
-from keras_conceptor.growth import paths
+from keras_conceptor.growth import paths, resizing
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.observation import losses
 from keras_conceptor.protection.state import Protection
@@ -26,6 +26,24 @@ def are_labels(model: keras.Model, layer: keras.Layer) -> bool:
     names = [_name(x) for i, x in enumerate(compiled) if i in path.outputs]
     names += [_name(getattr(x, "activation", x)) for x in (layer, *path.between)]
     return any(re.fullmatch("sigmoid|bce|binary.*crossentropy", name) for name in names)
+
+
+def require_consolidated(model: keras.Model) -> None:
+    """Raises if added classes have been trained since the last `consolidate`.
+
+    Nothing remembers those yet, so an update on further classes would erase them.
+    """
+    protection, found = Protection.of(model), resizing.candidates(model)
+    notes = protection.notes
+    for entry in notes.growth[notes.settled :] if protection.progress.started else ():
+        layer = found[entry["layer"]]
+        is_head = paths.is_plain_matrix(layer) and paths.follow(model, layer).is_output
+        if is_head and resizing.has_learned(layer, entry):
+            raise RuntimeError(
+                f"The classes that were last added to layer '{layer.name}' are trained but not "
+                "consolidated, so training further ones would erase them. Call "
+                "`model.consolidate(x, y)` with their data first, or `rollback(model)`."
+            )
 
 
 def _name(item: object) -> str:

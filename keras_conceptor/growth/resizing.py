@@ -85,6 +85,16 @@ def like(
         _make_missing(copy, dict(zip(places, found, strict=False)), changes)
 
 
+def has_learned(layer: keras.Layer, entry: Change) -> bool:
+    """Whether the classes of this change have left the weights with which they started."""
+    old, new, weights = entry["old"], entry["new"], _keras.own_weights(layer)
+    for place, start in _column_takes(layer, _index(np.arange(old), new), True, entry).items():
+        values = np.array(weights[place])[..., :new]
+        if not np.allclose(values, start(values[..., :old]), rtol=1e-5, atol=1e-7):
+            return True
+    return False
+
+
 def _make_missing(model: keras.Model, found: dict[int, keras.Layer], changes: list[Change]) -> None:
     for entry in changes:
         if size_of(layer := found[entry["layer"]]) < entry["new"]:

@@ -32,10 +32,20 @@ def grow(model: keras.Model, layer_name: str, units: int) -> keras.Model:
             f"(ungrouped, channels last). This model has {[x.name for x in growable]}. "
             f"Received: {layer_name!r}"
         )
-    return _grown(model, found[0], _checks.count("units", units))
+    layer, units = found[0], _checks.count("units", units)
+    is_table = isinstance(layer, layers.Embedding)
+    if isinstance(layer, RidgeHead) or not is_table and paths.follow(model, layer).is_output:
+        return _with_classes(model, layer, units, old_labelled=False)
+    _require_room(layer, units)
+    copy, grown = _changed(model, layer, units)
+    if not is_table:
+        _wake_new_neurons(grown, resizing.size_of(layer))
+    return copy
 
 
-def add_classes(model: keras.Model, count: int, output: int | str | None = None) -> keras.Model:
+def add_classes(
+    model: keras.Model, count: int, output: int | str | None = None, *, old_labelled: bool = False
+) -> keras.Model:
     """A copy of the model with `count` more classes, numbered after the old ones.
 
     `fit` on the new classes alone then keeps the old ones, and all of them in balance. A
@@ -54,11 +64,20 @@ def add_classes(model: keras.Model, count: int, output: int | str | None = None)
             by one number, as in a cosine classifier.
         count: The number of new classes.
         output: Which of several outputs, by name or number.
+        old_labelled: Under sigmoids, or with a label for each position, an old class that the
+            update's data never marks counts as not annotated. `True` says that it is really absent.
 
     Returns:
         The copy, compiled if the model was.
+
+    Raises:
+        RuntimeError: If classes that were added before are trained and not yet consolidated.
     """
     count = _checks.count("count", count)
+    if not isinstance(old_labelled, bool | np.bool_):
+        raise ValueError(
+            f"`old_labelled` must be True or False. Received: old_labelled={old_labelled!r}"
+        )
     if attaching.adopt(model).heads:
         raise ValueError("This model has a head per task. Give new classes one with `begin_task`.")
     layer = paths.output_layer(model, output)
@@ -76,7 +95,7 @@ def add_classes(model: keras.Model, count: int, output: int | str | None = None)
             "layer's weights for class 1. Then `protect`, `consolidate` and `add_classes`.",
             stacklevel=2,
         )
-    return _grown(model, layer, count)
+    return _with_classes(model, layer, count, bool(old_labelled))
 
 
 def add_words(
@@ -121,30 +140,29 @@ def _can_grow(layer: keras.Layer) -> bool:
     )
 
 
-def _grown(model: keras.Model, layer: keras.Layer, units: int) -> keras.Model:
-    if isinstance(layer, RidgeHead):
-        return _with_wider_ridge(model, layer, units)
-    width, is_table = resizing.size_of(layer), isinstance(layer, layers.Embedding)
-    is_hidden = not (is_table or paths.follow(model, layer).is_output)
-    # Each weight has a frozen part, a gradient and an optimizer's state; its moments are square.
-    each = math.prod(_keras.own_weights(layer)[0].shape) // width
-    square = 0 if is_table else (width + units) ** 2
-    _checks.room(layer.name, 32 * each * (width + units) + 8 * square, "Add fewer `units`.")
-    more = {} if is_table or is_hidden else {"sigmoid": classes.are_labels(model, layer)}
-    copy, grown = _changed(model, layer, units, **more)
-    if is_hidden:
-        _wake_new_neurons(grown, width)
-    return copy
-
-
-def _with_wider_ridge(model: keras.Model, head: RidgeHead, units: int) -> keras.Model:
-    if head.units == 1 and head.progress.finished:
+def _with_classes(
+    model: keras.Model, layer: keras.Layer, count: int, old_labelled: bool
+) -> keras.Model:
+    if isinstance(layer, RidgeHead) and layer.units == 1 and layer.progress.finished:
         raise ValueError(
-            f"RidgeHead '{head.name}' has one unit, so it has read its labels as numbers and not "
+            f"RidgeHead '{layer.name}' has one unit, so it has read its labels as numbers and not "
             "as classes. Start with `units=2` or more."
         )
-    head.require_room(head.kernel.shape[0], head.units + units)
-    return _changed(model, head, units)[0]
+    _require_room(layer, count)
+    classes.require_consolidated(model)
+    sigmoid = classes.are_labels(model, layer)
+    return _changed(model, layer, count, sigmoid=sigmoid, old_labelled=old_labelled)[0]
+
+
+def _require_room(layer: keras.Layer, units: int) -> None:
+    width = resizing.size_of(layer)
+    if isinstance(layer, RidgeHead):
+        layer.require_room(layer.kernel.shape[0], width + units)
+        return
+    # Each weight has a frozen part, a gradient and an optimizer's state; its moments are square.
+    each = math.prod(_keras.own_weights(layer)[0].shape) // width
+    square = 0 if isinstance(layer, layers.Embedding) else (width + units) ** 2
+    _checks.room(layer.name, 32 * each * (width + units) + 8 * square, "Add fewer `units`.")
 
 
 def _changed(
