@@ -1,20 +1,24 @@
 """`add_words` and `add_classes`, on the models that people ship."""
 
+import runpy
+
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, answers, logits_loss, score, shared_out
+from helpers import BACKEND, ROOT, answers, logits_loss, score, shared_out
 from keras import layers
 
 import keras_conceptor as kc
 from keras_conceptor.protection.state import Protection
 
+WITH_LOOKUPS = [
+    pytest.mark.tensorflow_only,
+    pytest.mark.skipif(BACKEND != "tensorflow", reason="A lookup in a model needs TensorFlow."),
+]
+
 
 def with_lookups(test):
-    reason = "A lookup inside a model needs TensorFlow."
-    return pytest.mark.tensorflow_only(
-        pytest.mark.skipif(BACKEND != "tensorflow", reason=reason)(test)
-    )
+    return WITH_LOOKUPS[0](WITH_LOOKUPS[1](test))
 
 
 def reader(**options):
@@ -56,23 +60,23 @@ def column(name, dtype="string"):
     return keras.Input((1,), dtype=dtype, name=name)
 
 
-def head(x):
-    return layers.Dense(1)(layers.Dense(8, "tanh")(x))
+def columns():
+    return {
+        "age": column("age", "float32"),
+        "shop": column("shop", "int64"),
+        "town": column("town"),
+    }
 
 
-def one_hot(nested=False):
-    inputs = {"age": column("age", "float32"), "shop": column("shop", "int64")}
-    inputs["town"] = column("town")
-    towns = layers.StringLookup(vocabulary=["ayr", "ely"], output_mode="one_hot")
-    shops = layers.IntegerLookup(vocabulary=[10, 20], output_mode="multi_hot")
-    x = layers.concatenate([inputs["age"], towns(inputs["town"]), shops(inputs["shop"])])
-    if nested:
-        encoder = keras.Model(list(inputs.values())[::-1], x)
-        inputs = {name: column(name, each.dtype) for name, each in inputs.items()}
-        body = [layers.BatchNormalization(), layers.Dense(8, "tanh"), layers.Dense(1)]
-        return keras.Model(inputs, keras.Sequential(body)(encoder(inputs)))
-    x = layers.concatenate([x, inputs["age"], x])
-    return keras.Model(inputs, head(x))
+def one_hot():
+    """An encoder that is given its inputs by name, and a body that reads each column twice."""
+    age, shop, town = columns().values()
+    towns = layers.StringLookup(vocabulary=["ayr", "ely"], output_mode="one_hot")(town)
+    shops = layers.IntegerLookup(vocabulary=[10, 20], output_mode="multi_hot")(shop)
+    encoder = keras.Model([town, shop, age], layers.concatenate([age, towns, shops]))
+    x = encoder(inputs := columns())
+    body = keras.Sequential([layers.BatchNormalization(), layers.Dense(1)])
+    return keras.Model(inputs, body(layers.concatenate([x, inputs["age"], x])))
 
 
 def feature_space():
@@ -80,12 +84,11 @@ def feature_space():
     kinds["town"] = keras.utils.FeatureSpace.string_categorical()
     space = keras.utils.FeatureSpace(kinds, crosses=[("shop", "town")], crossing_dim=4)
     space.adapt(table(["ayr", "ely"], [10, 20]))
-    return keras.Model(space.get_inputs(), head(space.get_encoded_features()))
+    return keras.Model(space.get_inputs(), layers.Dense(1)(space.get_encoded_features()))
 
 
 def several_tables():
-    inputs = {"age": column("age", "float32"), "shop": column("shop", "int64")}
-    inputs["town"] = column("town")
+    inputs = columns()
     towns = layers.StringLookup(vocabulary=["ayr", "ely"], mask_token="")(inputs["town"])
     shops = layers.IntegerLookup(vocabulary=[10, 20])(inputs["shop"])
     tower = keras.Sequential([layers.Embedding(3, 4), layers.Flatten()])
@@ -95,7 +98,7 @@ def several_tables():
         layers.GlobalAveragePooling1D()(layers.Embedding(4, 4, mask_zero=True)(towns)),
         layers.CategoryEncoding(5, "multi_hot")(towns),
     ]
-    return keras.Model(inputs, head(layers.concatenate([inputs["age"], *parts])))
+    return keras.Model(inputs, layers.Dense(1)(layers.concatenate([inputs["age"], *parts])))
 
 
 def table(towns, shops):
@@ -116,25 +119,17 @@ def reloaded(model, folder):
     return keras.saving.load_model(folder / "model.keras")
 
 
-TABLES = {
-    "one_hot": one_hot,
-    "nested": lambda: one_hot(nested=True),
-    "feature_space": feature_space,
-    "several_tables": several_tables,
-}
-
-
 @with_lookups
 @pytest.mark.filterwarnings("ignore::keras_conceptor.DriftWarning")
-@pytest.mark.parametrize("kind", TABLES)
-def test_a_table_model_gains_values(kind, tmp_path):
+@pytest.mark.parametrize("build", [one_hot, feature_space, several_tables])
+def test_a_table_model_gains_values(build, tmp_path):
     old, new = table(["ayr", "ely"], [10, 20]), table(["rye", "usk"], [5, 2**40])
-    stock = TABLES[kind]()
+    stock = build()
     model = kc.protect(stock)
-    model.compile(keras.optimizers.Adam(0.03), "mse")
+    model.compile(keras.optimizers.Adam(0.1), "mse")
     model.consolidate(old, verbose=0)
     model = kc.add_words(kc.add_words(model, new["town"], "town"), new["shop"], "shop")
-    if kind in ("one_hot", "several_tables"):  # A cross hashes new ids to other bins.
+    if build is not feature_space:  # A cross hashes new ids to other bins.
         assert_close(model(new), stock(new))
     model = reloaded(model, tmp_path)
     for copy in (model, reloaded(kc.strip(model), tmp_path)):
@@ -262,7 +257,7 @@ def test_a_head_whose_old_answers_would_change_is_refused(after):
 
 
 @pytest.mark.eager
-@pytest.mark.tensorflow_only
+@pytest.mark.jax_only
 def test_a_head_under_lora_gains_classes(tmp_path):
     (x, y), new = blobs([0, 1, 2]), blobs([3, 4])
     stock = classifier(layers.Dense(3, lora_rank=4, name="out"))
@@ -272,7 +267,7 @@ def test_a_head_under_lora_gains_classes(tmp_path):
     )
     model = kc.add_classes(consolidated(stock, logits_loss(), x), 2)
     assert_close(model(x)[:, :3], stock(x))
-    model.fit(*new, epochs=8, verbose=0)
+    model.fit(*new, epochs=12, verbose=0)
     model = reloaded(model, tmp_path)
     assert min(score(kc.strip(model), *each) for each in ((x, y), new)) > 90
     kc.rollback(model)
@@ -342,3 +337,34 @@ def test_trained_classes_must_be_consolidated_before_more_are_added(tmp_path):
             attempt()
     model.consolidate(*new, verbose=0)
     assert kc.add_classes(model, 1).output_shape == (None, 6)
+
+
+def write_table(columns, path):
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    path.write_text("\n".join(",".join(map(str, row)) for row in rows))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("name", "file", "write"),
+    [
+        pytest.param("new_category_values", "rows.csv", write_table, marks=WITH_LOOKUPS),
+        pytest.param(
+            "new_tag", "tags.txt", lambda x, to: to.write_text(x), marks=pytest.mark.jax_only
+        ),
+        pytest.param(
+            "new_segment_class",
+            "masks.npz",
+            lambda x, to: np.savez(to, **x),
+            marks=pytest.mark.jax_only,
+        ),
+    ],
+    ids=["table", "tagger", "segmenter"],
+)
+def test_the_examples_run(name, file, write, tmp_path, monkeypatch, capsys):
+    example = runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
+    write(example["made_up"](30), tmp_path / file)
+    monkeypatch.setattr("sys.argv", [name, f"--data={tmp_path / file}", "--epochs=1"])
+    example["main"]()
+    printed = capsys.readouterr().out
+    assert "After:" in printed and "nan" not in printed
