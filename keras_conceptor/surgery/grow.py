@@ -1,18 +1,19 @@
 """More neurons, classes or words. Each call returns a copy, compiled if the model was."""
 
 import math
+import warnings
 from collections.abc import Iterable
+from typing import Any
 
 import keras
 import numpy as np
 from keras import layers
 
 from keras_conceptor import _checks, _keras
-from keras_conceptor.growth import paths, resizing
+from keras_conceptor.growth import classes, paths, resizing, vocabulary
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.memory import guard
 from keras_conceptor.models import attaching
-from keras_conceptor.protection import structure
 from keras_conceptor.surgery import duplicate
 
 
@@ -31,14 +32,25 @@ def grow(model: keras.Model, layer_name: str, units: int) -> keras.Model:
             f"(ungrouped, channels last). This model has {[x.name for x in growable]}. "
             f"Received: {layer_name!r}"
         )
-    return _grown(model, found[0], _checks.count("units", units))
+    layer, units = found[0], _checks.count("units", units)
+    is_table = isinstance(layer, layers.Embedding)
+    if isinstance(layer, RidgeHead) or not is_table and paths.follow(model, layer).is_output:
+        return _with_classes(model, layer, units, old_labelled=False)
+    _require_room(layer, units)
+    copy, grown = _changed(model, layer, units)
+    if not is_table:
+        _wake_new_neurons(grown, resizing.size_of(layer))
+    return copy
 
 
-def add_classes(model: keras.Model, count: int, output: int | str | None = None) -> keras.Model:
+def add_classes(
+    model: keras.Model, count: int, output: int | str | None = None, *, old_labelled: bool = False
+) -> keras.Model:
     """A copy of the model with `count` more classes, numbered after the old ones.
 
     `fit` on the new classes alone then keeps the old ones, and all of them in balance. A
-    `RidgeHead` learns them from `consolidate(new_x, new_y)`.
+    `RidgeHead` learns them from `consolidate(new_x, new_y)`. Under a softmax or CTC every old
+    answer stays as it was. Under a sigmoid each new class is an independent label, and starts off.
 
     ```python
     model.consolidate(old_x)
@@ -48,95 +60,109 @@ def add_classes(model: keras.Model, count: int, output: int | str | None = None)
 
     Args:
         model: A protected model that ends in a Dense layer, convolution or `RidgeHead`, with or
-            without a softmax or sigmoid.
+            without a softmax or sigmoid. The layer may have LoRA, and its outputs may be scaled
+            by one number, as in a cosine classifier.
         count: The number of new classes.
         output: Which of several outputs, by name or number.
+        old_labelled: Under sigmoids, or with a label for each position, an old class that the
+            update's data never marks counts as not annotated. `True` says that it is really absent.
+
+    Returns:
+        The copy, compiled if the model was.
+
+    Raises:
+        RuntimeError: If classes that were added before are trained and not yet consolidated.
     """
     count = _checks.count("count", count)
+    if not isinstance(old_labelled, bool | np.bool_):
+        raise ValueError(
+            f"`old_labelled` must be True or False. Received: old_labelled={old_labelled!r}"
+        )
     if attaching.adopt(model).heads:
         raise ValueError("This model has a head per task. Give new classes one with `begin_task`.")
     layer = paths.output_layer(model, output)
     if layer is None or not (paths.is_plain_matrix(layer) or isinstance(layer, RidgeHead)):
         raise ValueError(
             f"The output of model '{model.name}' does not come from a RidgeHead, or a Dense layer "
-            "or convolution (with no LoRA and no tied weights), so classes cannot be added to it."
+            "or convolution (not quantized, and with no tied weights), so classes cannot be "
+            "added to it."
         )
-    return _grown(model, layer, count)
+    if resizing.size_of(layer) == 1 and classes.are_labels(model, layer):
+        warnings.warn(
+            f"Layer '{layer.name}' is one sigmoid unit, so it gains {count} independent label(s), "
+            "to be trained with binary cross-entropy. For classes that exclude each other, first "
+            "give the stripped model a `Dense(2, 'softmax')` head, with zeros for class 0 and this "
+            "layer's weights for class 1. Then `protect`, `consolidate` and `add_classes`.",
+            stacklevel=2,
+        )
+    return _with_classes(model, layer, count, bool(old_labelled))
 
 
 def add_words(
-    model: keras.Model, words: Iterable[str], layer_name: str | None = None
+    model: keras.Model, words: Iterable[Any], layer_name: str | None = None
 ) -> keras.Model:
-    """A copy of the model that knows these words too.
+    """A copy of the model that knows these words, category values or ids too.
 
-    Old words keep their ids and vectors, and a new one starts as the unknown word was.
+    Old words keep their ids and vectors, and a new one starts as the unknown word was. The new
+    ones are appended in sorted order. If `max_tokens` has no room for all, the commonest are taken.
+
+    ```python
+    model = add_words(model, new_texts)
+    model.fit(new_texts, new_labels)
+    ```
 
     Args:
-        model: A protected model with a `TextVectorization` or `StringLookup` in it.
+        model: A protected model with a `TextVectorization`, `StringLookup` or `IntegerLookup` in
+            it, such as one that starts at the `get_inputs()` of a `FeatureSpace`. Every table or
+            layer that reads the lookup grows with it.
         words: Any that it knows already are skipped. A `TextVectorization` standardizes and splits
-            them as it does its inputs, so whole texts will do.
-        layer_name: Which of several such layers.
+            each entry as it does its inputs. An entry of one token is a word, and is taken. An
+            entry of several is a text, and a word is taken from texts only if three different
+            ones have it, because every copy of the model shows its vocabulary.
+        layer_name: Which of several lookups: its name, or that of the feature that it reads.
+
+    Returns:
+        The copy, compiled if the model was.
     """
     attaching.adopt(model)
-    inner = {id(_keras.lookup_of(x)) for x in structure.layers_of(model, layers.TextVectorization)}
-    tables = [
-        x for x in resizing.candidates(model) if hasattr(x, "get_vocabulary") and id(x) not in inner
-    ]
-    found = [each for each in tables if layer_name in (None, each.name)]
-    if len(found) != 1:
-        raise ValueError(
-            "`add_words` needs one TextVectorization or StringLookup, or its `layer_name`. This "
-            f"model has {[each.name for each in tables]}. If ids are made outside the model, add "
-            "rows to its Embedding with `grow`."
-        )
-    texts = [words] if isinstance(words, str) else list(words)
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError("`words` must be strings.")
-    layer = found[0]
-    if texts and isinstance(layer, layers.TextVectorization):
-        tokens = _keras.split_text(layer, np.array(texts, object))
-        tokens = tokens.flat_values if hasattr(tokens, "flat_values") else tokens
-        texts = [each.decode() for each in tokens.numpy().ravel()]
-    known = {"", *map(str, layer.get_vocabulary())}
-    new = [word for word in dict.fromkeys(texts) if word not in known]
-    readers = paths.follow(model, layer).readers
-    rows = [each.input_dim for each in readers if isinstance(each, layers.Embedding)]
-    limit = _keras.lookup_of(layer).max_tokens
-    return _changed(model, layer, len(new), words=new, rows=rows, max_tokens=limit)[0]
+    layer = vocabulary.find(model, layer_name)
+    new, lookup = vocabulary.choose(layer, words), _keras.lookup_of(layer)
+    tables = paths.tables_of(model, layer) if lookup.output_mode == "int" else []
+    rows = [x.input_dim if isinstance(x, layers.Embedding) else x.num_tokens for x in tables]
+    return _changed(model, layer, len(new), words=new, rows=rows, max_tokens=lookup.max_tokens)[0]
 
 
 def _can_grow(layer: keras.Layer) -> bool:
-    is_table = isinstance(layer, layers.Embedding) and not getattr(layer, "lora_enabled", False)
     return (
         isinstance(layer, RidgeHead)
         or bool(guard.sites_on(_keras.own_weights(layer)))
-        and (is_table or paths.is_plain_matrix(layer))
+        and (isinstance(layer, layers.Embedding) or paths.is_plain_matrix(layer))
     )
 
 
-def _grown(model: keras.Model, layer: keras.Layer, units: int) -> keras.Model:
-    if isinstance(layer, RidgeHead):
-        return _with_wider_ridge(model, layer, units)
-    width, is_table = resizing.size_of(layer), isinstance(layer, layers.Embedding)
-    is_hidden = not (is_table or paths.follow(model, layer).is_output)
-    # Each weight has a frozen part, a gradient and an optimizer's state; its moments are square.
-    each = math.prod(_keras.own_weights(layer)[0].shape) // width
-    square = 0 if is_table else (width + units) ** 2
-    _checks.room(layer.name, 32 * each * (width + units) + 8 * square, "Add fewer `units`.")
-    copy, grown = _changed(model, layer, units)
-    if is_hidden:
-        _wake_new_neurons(grown, width)
-    return copy
-
-
-def _with_wider_ridge(model: keras.Model, head: RidgeHead, units: int) -> keras.Model:
-    if head.units == 1 and head.progress.finished:
+def _with_classes(
+    model: keras.Model, layer: keras.Layer, count: int, old_labelled: bool
+) -> keras.Model:
+    if isinstance(layer, RidgeHead) and layer.units == 1 and layer.progress.finished:
         raise ValueError(
-            f"RidgeHead '{head.name}' has one unit, so it has read its labels as numbers and not "
+            f"RidgeHead '{layer.name}' has one unit, so it has read its labels as numbers and not "
             "as classes. Start with `units=2` or more."
         )
-    head.require_room(head.kernel.shape[0], head.units + units)
-    return _changed(model, head, units)[0]
+    _require_room(layer, count)
+    classes.require_consolidated(model)
+    sigmoid = classes.are_labels(model, layer)
+    return _changed(model, layer, count, sigmoid=sigmoid, old_labelled=old_labelled)[0]
+
+
+def _require_room(layer: keras.Layer, units: int) -> None:
+    width = resizing.size_of(layer)
+    if isinstance(layer, RidgeHead):
+        layer.require_room(layer.kernel.shape[0], width + units)
+        return
+    # Each weight has a frozen part, a gradient and an optimizer's state; its moments are square.
+    each = math.prod(_keras.own_weights(layer)[0].shape) // width
+    square = 0 if isinstance(layer, layers.Embedding) else (width + units) ** 2
+    _checks.room(layer.name, 32 * each * (width + units) + 8 * square, "Add fewer `units`.")
 
 
 def _changed(
@@ -153,11 +179,12 @@ def _changed(
 
 def _wake_new_neurons(layer: keras.Layer, width: int) -> None:
     """Gives them their random increment now: an open or reopened task would not."""
-    kernel, (site,) = np.array(layer.kernel), guard.sites_on([layer.kernel])
+    weight = _keras.stored_weight(layer, "kernel")
+    kernel, (site,) = np.array(weight), guard.sites_on([weight])
     rng = site.random_generator(kernel.shape[-1])
     if site.task_weight:
         noise = site.split(site.method.random_increment(site, rng))[0]
     else:
         noise = rng.standard_normal(kernel.shape) / math.sqrt(site.linear.input_dim)
     kernel[..., width:] = noise[..., width:]
-    layer.kernel.assign(kernel)
+    weight.assign(kernel)
