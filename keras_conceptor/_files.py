@@ -5,7 +5,11 @@ import ctypes
 import json
 import os
 import shutil
+import socket
+import sys
 import tempfile
+import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +20,9 @@ PathLike = str | os.PathLike[str]
 _MARKS = ({"saved_model.pb"}, {"config.json", "metadata.json", "model.weights.h5"})
 _USUAL_FOLDERS = {"assets", "assets.extra", "variables"}
 _SHARDS = "variables/variables.data-?????-of-?????"
+_SCRATCH = ".writing-"
+# Where no lock can tell, a write that has changed nothing for this long is taken to be dead.
+_ABANDONED_SECONDS = 24 * 3600
 
 
 def output_path(path: PathLike, folder: bool | None = None) -> Path:
@@ -57,8 +64,8 @@ def replacing(
     target = output_path(path, folder).resolve()
     wanted = overwrite or not target.exists() or _user_agrees(path)
     target.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=".writing-", dir=target.parent))
-    try:
+    _remove_abandoned(target.parent)
+    with _scratch_folder(target.parent) as scratch:
         yield scratch / target.name
         if not wanted:
             return
@@ -72,8 +79,6 @@ def replacing(
                 os.fsync(handle.fileno())
         for item in written:
             _move(item, target.parent / item.name)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def copy(source: Path, path: PathLike) -> None:
@@ -85,6 +90,55 @@ def copy(source: Path, path: PathLike) -> None:
 def write_json(path: PathLike, content: Any) -> None:
     with replacing(path, folder=False) as scratch:
         Path(scratch).write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
+
+
+@contextlib.contextmanager
+def _scratch_folder(parent: Path) -> Iterator[Path]:
+    """A new folder, which is locked until the block or the process ends."""
+    while True:
+        scratch = Path(tempfile.mkdtemp(f"@{_host()}", _SCRATCH, parent))
+        try:
+            with _locked(scratch, wait=True):
+                if scratch.exists():  # Another write may have removed it before it was locked.
+                    yield scratch
+                    return
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """Removes the scratch folders of writes that were killed."""
+    for folder in parent.glob(f"{_SCRATCH}*"):
+        with contextlib.suppress(OSError), _locked(folder, wait=False) as is_locked:
+            # Not every shared file system shows one machine the locks of another.
+            if not (is_locked and folder.name.partition("@")[2] in ("", _host())):
+                changed = max(item.stat().st_mtime for item in (folder, *folder.rglob("*")))
+                if time.time() - changed < _ABANDONED_SECONDS:
+                    continue
+            shutil.rmtree(folder)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, wait: bool) -> Iterator[bool]:
+    """Yields whether the system could lock it. Raises `BlockingIOError` if a write holds it."""
+    with contextlib.ExitStack() as stack:
+        is_locked = False
+        if sys.platform != "win32":
+            import fcntl
+
+            try:
+                stack.callback(os.close, handle := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+                fcntl.flock(handle, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                is_locked = True
+            except BlockingIOError:
+                raise
+            except OSError:  # The folder has gone, or its file system has no locks.
+                pass
+        yield is_locked
+
+
+def _host() -> str:
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
 
 
 def _user_agrees(path: PathLike) -> bool:

@@ -3,15 +3,20 @@
 import contextlib
 import math
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import FrameType
+from typing import Any, Self
 
 import keras
+import numpy as np
 from keras.src import ops as inner_ops
 from keras.src.backend.common.masking import get_keras_mask
 from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tensor_attr
 from keras.src.export.export_utils import get_input_signature
 from keras.src.models.functional import Functional, functional_like_constructor
+from keras.src.saving import saving_lib
 from keras.src.saving.serialization_lib import ObjectSharingScope
 from keras.src.trainers.data_adapters import get_data_adapter
 
@@ -33,17 +38,77 @@ def set_untracked(owner: object, name: str, value: object) -> None:
     vars(owner)[name] = value
 
 
+# By owner and name, what each open `overriding` block has to put back, the oldest first.
+_overridden: dict[tuple[int, str], dict[object, dict[str, Any]]] = {}
+_overriding_lock = threading.RLock()
+
+
 @contextlib.contextmanager
 def overriding(owner: object, name: str, value: object) -> Iterator[None]:
-    """Replaces an attribute or a method of one object for the length of the block."""
-    attributes = vars(owner)
-    previous = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
+    """Replaces an attribute or a method of one object for the length of the block.
+
+    The blocks of several threads may end in any order.
+    """
+    attributes, key, block = vars(owner), (id(owner), name), object()
+    with _overriding_lock:
+        blocks = _overridden.setdefault(key, {})
+        blocks[block] = {name: attributes[name]} if name in attributes else {}
+        attributes[name] = value
     try:
         yield
     finally:
-        del attributes[name]
-        attributes.update(previous)
+        with _overriding_lock:
+            later = list(blocks)[list(blocks).index(block) + 1 :]
+            previous = blocks.pop(block)
+            if later:
+                blocks[later[0]] = previous
+            elif previous:
+                attributes.update(previous)
+            else:
+                attributes.pop(name, None)
+            if not blocks:
+                del _overridden[key]
+
+
+class Hook:
+    """Stands in for a method of one layer, and first tells each listener that is still alive."""
+
+    def __init__(self, layer: keras.Layer, name: str) -> None:
+        method = getattr(layer, name)
+        listeners: Any = weakref.WeakKeyDictionary()
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            for listener, function in list(listeners.items()):
+                function(listener, layer)
+            return method(*args, **kwargs)
+
+        self._call, self.add = call, listeners.__setitem__
+
+    @classmethod
+    def on(cls, layer: keras.Layer, name: str) -> Self:
+        """Its `add(listener, function)` has `function(listener, layer)` called."""
+        if not isinstance(vars(layer).get(name), cls):
+            set_untracked(layer, name, cls(layer, name))
+        return vars(layer)[name]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+
+def is_wrapper(kind: type) -> bool:
+    """Whether TensorFlow puts the lists and dicts of a layer into objects of this class."""
+    return kind.__name__ in ("ListWrapper", "_DictWrapper", "_TupleWrapper")
+
+
+def wrapped_contents(item: Any) -> list[Any]:
+    if not is_wrapper(type(item)):
+        return []
+    return [vars(item) if isinstance(item, list) else item.__wrapped__]
+
+
+def model_in_file() -> keras.Model | None:
+    """The outermost model that any function of Keras's `saving` package is working on."""
+    return _outermost(lambda frame: frame.f_globals.get("__package__") == saving_lib.__package__)
 
 
 def model_calling(*functions: str) -> keras.Model | None:
@@ -51,10 +116,14 @@ def model_calling(*functions: str) -> keras.Model | None:
 
     Keras tells a layer neither which model holds it nor which one is being saved or loaded.
     """
-    frame, found = sys._getframe(1), None
+    return _outermost(lambda frame: frame.f_code.co_name in functions)
+
+
+def _outermost(matches: Callable[[FrameType], bool]) -> keras.Model | None:
+    frame, found = sys._getframe(2), None
     while frame.f_back is not None:
         frame = frame.f_back
-        if frame.f_code.co_name in functions and frame.f_code.co_argcount:
+        if matches(frame) and frame.f_code.co_argcount:
             first = frame.f_locals.get(frame.f_code.co_varnames[0])
             found = first if isinstance(first, keras.Model) else found
     return found
@@ -198,6 +267,44 @@ def list_adapters(model: keras.Layer) -> None:
             set_untracked(backbone, "_lora_rank", layers[places[0]].lora_rank)
 
 
+def _adapted(model: keras.Layer) -> list[keras.layers.Normalization]:
+    found = (each for each in all_layers(model) if isinstance(each, keras.layers.Normalization))
+    return [layer for layer in found if own_weights(layer)]
+
+
+def refresh_normalizations(model: keras.Layer) -> list[bytes]:
+    """Has each `Normalization` cache its weights anew, if they differ from what it has cached.
+
+    Returns the cached values, which a traced function holds as constants.
+    """
+
+    def as_bytes(*tensors: Tensor) -> bytes:
+        return b"".join(np.asarray(keras.ops.convert_to_numpy(x)).tobytes() for x in tensors)
+
+    cached = []
+    for layer in _adapted(model):
+        cached.append(as_bytes(*_statistics(layer).values()))
+        if cached[-1] != as_bytes(layer.mean, layer.variance):
+            layer.finalize_state()
+    return cached
+
+
+@contextlib.contextmanager
+def uncached_normalizations(model: keras.Layer) -> Iterator[None]:
+    """Within a `StatelessScope`, has each `Normalization` use the scope's values of its weights."""
+    with contextlib.ExitStack() as stack:
+        for layer in _adapted(model):
+            for name, value in _statistics(layer).items():
+                stack.enter_context(overriding(layer, name, value))
+        yield
+
+
+def _statistics(layer: keras.layers.Normalization) -> dict[str, Tensor]:
+    weights = {"mean": layer.adapt_mean, "variance": layer.adapt_variance}
+    shape, dtype = layer._broadcast_shape, layer.compute_dtype
+    return {k: keras.ops.cast(keras.ops.reshape(w.value, shape), dtype) for k, w in weights.items()}
+
+
 def lambda_shape(layer: keras.layers.Lambda) -> Any:
     return layer._output_shape
 
@@ -271,6 +378,7 @@ def new_instance(like: keras.Layer, *graph: Any) -> tuple[keras.Layer, dict[str,
     theirs = ("_self_", "_jax_state", "_compile", "_torch_params", "_protection", *compiled)
     attributes = {**vars(like), **vars(like).get("_modules", {})}
     own = {k: v for k, v in attributes.items() if k not in vars(empty) and not k.startswith(theirs)}
+    own = {k: v for k, v in own.items() if not isinstance(v, Hook)}
     empty._build_shapes_dict = like._build_shapes_dict
     return empty, own
 

@@ -1,6 +1,7 @@
 """Writing replaces what an earlier write left, in one step, and nothing else."""
 
 import os
+import time
 from pathlib import Path
 
 import keras
@@ -140,3 +141,13 @@ def test_names_in_a_plot_are_plain_text(tmp_path):
     axes.bar(["a", name], [1, 1000], log=True)
     _display.save(figure, tmp_path / "b.png")
     assert all(label.get_parse_math() for label in axes.get_yticklabels())
+
+
+def test_a_save_removes_what_killed_saves_left_and_spares_live_ones(model, tmp_path):
+    put(tmp_path, {f".writing-{name}/m.keras": "" for name in ("dead", "a@remote", "b@remote")})
+    for item in (stale := tmp_path / ".writing-b@remote", stale / "m.keras"):
+        os.utime(item, (time.time() - 2 * 24 * 3600,) * 2)
+    with _files.replacing(tmp_path / "live.txt") as scratch:
+        Path(scratch).write_text("whole")
+        model.save(tmp_path / "m.keras")
+    assert sorted(os.listdir(tmp_path)) == [".writing-a@remote", "live.txt", "m.keras"]

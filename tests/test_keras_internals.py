@@ -78,10 +78,10 @@ def test_optimizers_and_compile():
 def test_a_layer_can_tell_which_model_is_saving_it(tmp_path):
     class Curious(keras.Layer):
         def save_own_variables(self, store):
-            found.append(_keras.model_calling("_save_state"))
+            found.append(_keras.model_in_file())
 
         def load_own_variables(self, store):
-            found.append(_keras.model_calling("_load_state"))
+            found.append(_keras.model_in_file())
 
         def call(self, x):
             return x

@@ -190,15 +190,6 @@ def test_fit_and_protect_point_to_consolidate(cls):
     assert model.open_task is None
 
 
-def test_fit_only_warns_for_a_head_of_version_1():
-    model = build()
-    model.compile("adam", logits_loss())
-    with pytest.warns(UserWarning, match="solved, not trained"):
-        fit(model, X, Y)
-    assert_same([answers(taught(model, [0, 1]), X)], [answers(taught(build(), [0, 1]), X)])
-    assert kc.RidgeHead(10).l2 == 1.0
-
-
 def test_misuse_of_a_growing_head_is_refused(tmp_path):
     model = taught(solver(), [0, 1])
     before = answers(model, X)

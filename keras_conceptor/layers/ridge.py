@@ -1,6 +1,5 @@
 """A head that is solved, not trained."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -88,7 +87,7 @@ class RidgeHead(TaskLayer):
         _checks.room(self.name, size, "Give it fewer features, or fewer `units`.")
 
     def call(self, inputs: Tensor) -> Tensor:
-        if not self._allows_fit and (model := _keras.model_calling("fit")) is not None:
+        if (model := _keras.model_calling("fit")) is not None:
             refuse_fit(model)  # A plain Keras model has no other way to find out.
         if self.random_features:
             inputs = ops.relu(ops.matmul(inputs, self.projection))
@@ -108,11 +107,6 @@ class RidgeHead(TaskLayer):
     def conceptor(self) -> Conceptor:
         """The `C` of `W_L2 = W C`. Its last coordinate is the bias's."""
         return Conceptor.from_correlation(self._sums["gram"], self.chosen_l2**-0.5)
-
-    @property
-    def _allows_fit(self) -> bool:
-        """Programs for version 0.1 may call `fit` on a head of its kind, though to no effect."""
-        return self.l2 != "auto" and not self.random_features
 
     def empty_sums(self) -> State:
         dim = self.kernel.shape[0] + 1
@@ -253,10 +247,7 @@ def _has_weights(operation: Any) -> bool:
 def refuse_fit(model: keras.Model) -> None:
     """`fit` would teach such heads nothing, and could only move features that must stay."""
     if heads := final_heads(model):
-        message = (
+        raise ValueError(
             f"Model '{model.name}' ends in the RidgeHead '{heads[0].name}', which is solved, not "
             "trained. In place of `fit`, call `keras_conceptor.consolidate(model, x, y)`."
         )
-        if not all(head._allows_fit for head in heads):
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=2)

@@ -1,7 +1,10 @@
 """Carrying state through Keras's files and lists of weights."""
 
+import contextlib
+import contextvars
+import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, Protocol
 
 import keras
@@ -12,7 +15,42 @@ from keras_conceptor.memory import records
 from keras_conceptor.memory.records import Record, State
 
 _MODEL = "model."
-_FILE_WALKERS = ("_save_state", "_load_state")
+
+
+@dataclasses.dataclass
+class Transit:
+    """A save or a load that a protected model has begun.
+
+    Attributes:
+        errors: Why holders could not take their state. Keras's `skip_mismatch` would only warn.
+    """
+
+    model: keras.Model
+    errors: list[Exception] = dataclasses.field(default_factory=list)
+
+
+_transit: contextvars.ContextVar[Transit | None] = contextvars.ContextVar("transit", default=None)
+
+
+@contextlib.contextmanager
+def in_transit(model: keras.Model) -> Iterator[None]:
+    """Tells the holders whose file the block writes or reads. Raises if one of them failed."""
+    token = _transit.set(transit := Transit(model))
+    try:
+        yield
+    finally:
+        _transit.reset(token)
+    if transit.errors:
+        raise transit.errors[0]
+
+
+def root() -> keras.Model | None:
+    """The model whose file is being written or read.
+
+    `load_model`, `save_model`, pickling and plain models announce none, so Keras is asked first.
+    """
+    transit = _transit.get()
+    return _keras.model_in_file() or (transit and transit.model)
 
 
 class Dispatch(Protocol):
@@ -44,20 +82,25 @@ class Holder:
         pass
 
     def outgoing(self, model: keras.Model | None = None) -> State:
-        model = _keras.model_calling(*_FILE_WALKERS) if model is None else model
+        model = root() if model is None else model
         state = self.get_state()
         if self.is_courier_of(model):
             state |= records.under(_MODEL, self.dispatch.send(model))
         return {**state, "format_version": np.array(records.FORMAT_VERSION)} if state else {}
 
     def incoming(self, model: keras.Model | None, state: State) -> None:
-        model = _keras.model_calling(*_FILE_WALKERS) if model is None else model
-        records.check_version(state.get("format_version", 1), f"Layer '{self.name}'")
+        model = root() if model is None else model
         own = {key: value for key, value in state.items() if not key.startswith(_MODEL)}
-        if self.is_courier_of(model):
-            self.dispatch.receive(model, self, records.part(_MODEL, state), own)
-        else:
-            (self.set_state if model is None else self.receive)(own)
+        try:
+            records.check_version(state.get("format_version", 1), f"Layer '{self.name}'")
+            if self.is_courier_of(model):
+                self.dispatch.receive(model, self, records.part(_MODEL, state), own)
+            else:
+                (self.set_state if model is None else self.receive)(own)
+        except Exception as error:
+            if transit := _transit.get():
+                transit.errors.append(error)
+            raise
 
     def receive(self, state: State) -> None:
         """`set_state`, once the model's courier has had its turn."""

@@ -6,9 +6,6 @@ import numpy as np
 
 from keras_conceptor.memory.records import State
 
-#: What a Conceptor model of that version kept beside its layers, apart from its own weights.
-MODEL_KEYS = ("format_version", "tasks", "initial_rate", "head_widths", "trainable", "seeds")
-
 
 def site_state(state: Mapping[str, np.ndarray], budget_mb: float) -> State:
     """That version's statistics are of the same kind, with fitted factors where ours are measured.

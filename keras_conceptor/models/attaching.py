@@ -7,7 +7,7 @@ import keras
 
 from keras_conceptor import _keras
 from keras_conceptor.models.continual import Continual
-from keras_conceptor.protection import structure
+from keras_conceptor.protection import hooks, structure
 from keras_conceptor.protection.state import Protection
 
 _KEY = "conceptor_class"
@@ -27,7 +27,7 @@ def attach(model: keras.Model, is_plain: bool = False) -> Protection:
         taken = tuple(name for name in _ADDED if hasattr(model, name))
         stock: Any = type(model)
         object.__setattr__(model, "__class__", _subclass(stock, is_plain, taken))
-    Protection.start(model)
+    hooks.install(Protection.start(model))
     return Protection.of(model)
 
 

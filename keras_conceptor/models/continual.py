@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,13 +15,15 @@ from keras_conceptor.diagnostics.drift import warn_if_large
 from keras_conceptor.models import loops
 from keras_conceptor.models.files import Persistent
 from keras_conceptor.observation import batches, forward
-from keras_conceptor.protection import optimizers, soundness, structure
+from keras_conceptor.protection import hooks, optimizers, snapshot, soundness, structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.serving.export import export
 from keras_conceptor.training import fitting, tasks
 from keras_conceptor.training.lessons import Lesson
 
 _FIT_ARGUMENTS = list(inspect.signature(keras.Model.fit).parameters)[1:]
+# Or one thread could drop the traced function that another has just made.
+_following = threading.RLock()
 
 
 class Continual(Persistent):
@@ -65,8 +68,18 @@ class Continual(Persistent):
         """Writes the model for inference only. See `keras_conceptor.export`."""
         export(self, filepath, format, **kwargs)
 
+    def quantize(self, *args: Any, **kwargs: Any) -> None:
+        """Raises. Quantize the stock model that `keras_conceptor.strip` returns."""
+        hooks.refuse_quantize(self)
+
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """Trains the open task, or a new one if none is open. Logs `loss` and `penalty` apart."""
+        with snapshot.until_first_step(self):
+            history = self._protected_fit(*args, **kwargs)
+        warn_if_large(Protection.of(self))
+        return history
+
+    def _protected_fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         given = {**dict(zip(_FIT_ARGUMENTS, args, strict=False)), **kwargs}
         callbacks = given.get("callbacks")
         for callback in _listed(callbacks):
@@ -85,15 +98,15 @@ class Continual(Persistent):
         ):
             changes = {"x": lesson.x, "callbacks": joined}
             positional = [changes.pop(k, x) for k, x in zip(_FIT_ARGUMENTS, args, strict=False)]
-            history = super().fit(*positional, *args[len(positional) :], **{**kwargs, **changes})
-        warn_if_large(protection)
-        return history
+            return super().fit(*positional, *args[len(positional) :], **{**kwargs, **changes})
 
     def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         lesson = Lesson(self, x, y, len(batches.arrays(x)[0]))
         lesson.sample_weight = args[0] if args else kwargs.get("sample_weight")
-        with fitting.training(
-            Protection.of(self), lesson, self._tracker_of_penalty(), self._is_plain, False
+        protection, tracker = Protection.of(self), self._tracker_of_penalty()
+        with (
+            snapshot.around_one_batch(self),
+            fitting.training(protection, lesson, tracker, self._is_plain, False),
         ):
             return super().train_on_batch(x, y, *args, **kwargs)
 
@@ -146,7 +159,8 @@ class Continual(Persistent):
             if protection.is_fitting:
                 yield
                 return
-            protection.follow(with_optimizer=False)
+            with _following:
+                protection.follow(with_optimizer=False)
             with soundness.Lifeline(self, trains=False).attached():
                 yield
 

@@ -9,8 +9,8 @@ from keras_conceptor.memory.holder import Holder
 from keras_conceptor.memory.progress import Progress
 from keras_conceptor.memory.records import State
 from keras_conceptor.models import attaching
-from keras_conceptor.protection import structure, transfer
-from keras_conceptor.protection.state import Protection
+from keras_conceptor.protection import legacy, structure, transfer
+from keras_conceptor.protection.state import Notes, Protection
 from keras_conceptor.training import tasks
 
 
@@ -37,13 +37,11 @@ class ModelDispatch:
         if saved.finished or saved.pretrained:
             attaching.adopt(model)
         if state:
-            if courier is model:
-                notes = transfer.notes_in(state)
-                protection.notes.inputs = notes.inputs
-                resizing.match(model, protection.notes.growth, notes.growth)
+            _match_widths(protection, transfer.notes_in(state))
             transfer.set_state(protection, state)
         elif int(own["format_version"]) == 1:
-            transfer.set_version_1(protection, protection.scratch.pop("version_1", {}), saved)
+            _match_widths(protection, Notes())
+            legacy.set_state(protection, saved)
         courier.set_state(own)
         if began is not None:  # Only now, since Keras would load the other layers all the same.
             _require_moment(saved, began)
@@ -61,6 +59,25 @@ class ModelDispatch:
         for name in (each for each in methods if each.startswith("set_")):
             if arguments := _keras.arguments_of_call(model, name):
                 getattr(model, name)(*arguments)
+
+
+def _match_widths(protection: Protection, saved: Notes) -> None:
+    """Gives the model the classes, words and neurons that it had when it was saved."""
+    notes = protection.notes
+    if saved.growth == notes.growth:
+        return
+    if protection.is_fitting:
+        raise ValueError(
+            "The checkpoint has other classes, words or neurons than the model that `fit` is "
+            "training. Load it before `fit`, or give each update a backup folder of its own."
+        )
+    if any(
+        change["layer"] >= len(resizing.candidates(protection.model)) for change in saved.growth
+    ):
+        raise transfer.other_layers(protection.model)
+    notes.inputs = saved.inputs or notes.inputs
+    resizing.match(protection.model, notes.growth, saved.growth)
+    notes.growth = saved.growth
 
 
 def _require_moment(saved: Progress, moment: tuple[int, int | None]) -> None:

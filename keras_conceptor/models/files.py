@@ -8,11 +8,11 @@ import keras
 import numpy as np
 
 from keras_conceptor import _files, _keras
-from keras_conceptor.memory import guard, migration, records
+from keras_conceptor.memory import guard, holder, records
 from keras_conceptor.memory.holder import Holder
 from keras_conceptor.memory.records import Record
 from keras_conceptor.models import state_trees
-from keras_conceptor.protection import soundness, transfer
+from keras_conceptor.protection import legacy, snapshot, soundness, structure
 from keras_conceptor.protection.state import Protection
 
 if TYPE_CHECKING:
@@ -53,8 +53,21 @@ class Persistent(Holder, _Model):
             super().save_weights(path, True, **kwargs)
 
     def load_weights(self, *args: Any, **kwargs: Any) -> None:
-        with self._restoring():
-            super().load_weights(*args, **kwargs)
+        """Restores the weights and the tasks, or raises and changes nothing.
+
+        The model gains or loses classes, words and neurons, to have those that it was saved with.
+        """
+        with self._restoring() as protection:
+            growth = protection.notes.growth
+            try:
+                with holder.in_transit(self):
+                    super().load_weights(*args, **kwargs)
+            except ValueError:
+                if protection.notes.growth == growth:
+                    raise
+            if protection.notes.growth != growth:  # Layers were read before they were resized.
+                with holder.in_transit(self):
+                    super().load_weights(*args, **kwargs)
 
     def set_weights(self, weights: list[np.ndarray]) -> None:
         with self._restoring():
@@ -69,15 +82,12 @@ class Persistent(Holder, _Model):
 
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
-        records.write_store(store, records.under(_OURS, self.outgoing()))
+        records.write_store(store, records.under(_OURS, self.outgoing(self._root())))
 
     def load_own_variables(self, store: Any) -> None:
-        saved = records.read_store(store)
-        if all(key in saved for key in migration.MODEL_KEYS):
-            Protection.start(self).scratch["version_1"] = saved
-            saved = records.part("own_", saved)
+        root, saved = self._root(), legacy.read_model_store(self, records.read_store(store))
         if ours := records.part(_OURS, saved):
-            self.incoming(None, ours)
+            self.incoming(root, ours)
         super().load_own_variables({k: v for k, v in saved.items() if not k.startswith(_OURS)})
 
     def get_state_tree(self, value_format: str = "backend_tensor") -> dict[str, Any]:
@@ -97,16 +107,26 @@ class Persistent(Holder, _Model):
             return state_trees.entries(self, found)
         return found
 
+    def _root(self) -> keras.Model:
+        if (root := holder.root()) is None:
+            raise RuntimeError(
+                f"Under Keras {keras.__version__}, model '{self.name}' cannot tell which file it "
+                "is a part of, so its memory would be left out. Use its methods `save`, "
+                "`save_weights` and `load_weights`, or upgrade keras-conceptor."
+            )
+        return root
+
     @contextlib.contextmanager
-    def _restoring(self) -> Iterator[None]:
+    def _restoring(self) -> Iterator[Protection]:
         protection = Protection.of(self)
-        with transfer.all_or_nothing(protection, with_weights=True):
-            yield
+        with snapshot.all_or_nothing(self):
+            yield protection
             protection.follow()
 
     @contextlib.contextmanager
     def _writing(self, filepath: Any, overwrite: bool) -> Iterator[Any]:
+        structure.require_supported(self)
         soundness.require_sound(self)
         Protection.start(self).follow()
-        with _files.replacing(filepath, overwrite=overwrite) as scratch:
+        with _files.replacing(filepath, overwrite=overwrite) as scratch, holder.in_transit(self):
             yield scratch

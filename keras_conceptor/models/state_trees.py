@@ -15,7 +15,7 @@ from keras_conceptor import _keras
 from keras_conceptor.layers.base import TaskLayer
 from keras_conceptor.memory import records
 from keras_conceptor.memory.records import Record
-from keras_conceptor.protection import structure
+from keras_conceptor.protection import structure, transfer
 
 _FIXED = "non_trainable_variables"
 
@@ -48,10 +48,7 @@ def receive(model: keras.Model, tree: dict[str, Any]) -> dict[str, Any]:
         return tree
     paths, own = records.from_json(saved.pop("paths")), _records(model)
     if len(saved) != len(own) or len(paths[0]) != len(_groups(model)[0]):
-        raise ValueError(
-            f"Model '{model.name}' does not have the layers of the one that was saved. Build it "
-            "as it was then."
-        )
+        raise transfer.other_layers(model)
     for index, record in enumerate(own):
         record.assign(saved[str(index)])
     renamed: dict[str, str] = {}

@@ -126,7 +126,8 @@ def evaluate(
 
     def stateless(values: list[Tensor], x: Any) -> Any:
         scope = keras.StatelessScope(list(zip(weights, values, strict=True)))
-        with scope, managed(protection), wrappers.in_view(model):
+        uncached = _keras.uncached_normalizations(model)
+        with scope, uncached, managed(protection), wrappers.in_view(model):
             return run(x)
 
     function = traced_once(protection, name, key, lambda: backend.compiled(stateless))

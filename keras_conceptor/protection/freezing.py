@@ -74,5 +74,5 @@ def warn_of_free_weights(model: keras.Model) -> None:
             "Set `trainable = False`, or protect them before `consolidate`: `protect` covers the "
             "layers that are trainable then.",
             UnguardedWeightsWarning,
-            stacklevel=6,
+            stacklevel=7,
         )

@@ -68,20 +68,12 @@ def prepare(model: keras.Model) -> None:
 def note_task_end(model: keras.Model) -> None:
     """Puts back the rate that the task began with, so that one assigned from now on stays."""
     for optimizer in leaves(model):
-        _rewind_rate(optimizer, optimizer)
-        rates(optimizer).clear()
+        end_task(optimizer)
 
 
-def end_task_once_loaded(optimizer: keras.Optimizer) -> None:
-    """A file of format version 1 holds, between tasks, the rate that a callback left."""
-
-    def load_own_variables(store: Any) -> None:
-        del vars(optimizer)["load_own_variables"]
-        optimizer.load_own_variables(store)
-        _rewind_rate(optimizer, optimizer)
-        rates(optimizer).clear()
-
-    _keras.set_untracked(optimizer, "load_own_variables", load_own_variables)
+def end_task(optimizer: keras.Optimizer) -> None:
+    _rewind_rate(optimizer, optimizer)
+    rates(optimizer).clear()
 
 
 def forget_weights(model: keras.Model) -> None:

@@ -1,6 +1,7 @@
 """The one object that owns a model's tasks."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -11,7 +12,7 @@ from keras_conceptor.layers import TaskHeads
 from keras_conceptor.layers.base import TaskLayer
 from keras_conceptor.memory.progress import Ledger, Progress
 from keras_conceptor.memory.records import State
-from keras_conceptor.protection import optimizers, structure
+from keras_conceptor.protection import hooks, optimizers, structure
 from keras_conceptor.protection.coverage import Coverage
 
 
@@ -144,19 +145,29 @@ class Protection:
         pairs = [self.checkpoint.get(id(w)) or (w, anchored[id(w)]) for w in weights]
         return [(weight, value) for weight, value in pairs if value is not None]
 
+    def assign(self, values: Iterable[tuple[keras.Variable, np.ndarray]]) -> None:
+        """Sets weights, and renews what layers and traced functions have cached of them."""
+        for weight, value in values:
+            weight.assign(value.copy())
+        self.follow(with_optimizer=False)
+
     def follow(self, with_optimizer: bool = True) -> None:
         """Brings the optimizer, the metrics and the traced functions up to date with the model."""
         model = self.model
-        widths = [heads.widths()[:2] for heads in self.heads] + [len(self.notes.growth)]
+        hooks.install(self)
+        widths = [*(heads.widths()[:2] for heads in self.heads), *self.notes.growth]
         arguments = _keras.compile_arguments(model)
         if arguments and self.scratch.get("widths", widths) != widths:
             _keras.forget_metrics(model)
             optimizers.renew_metrics(model, {**arguments, "optimizer": model.optimizer})
         self.scratch["widths"] = widths
         variables = model.variables
-        outline = [(id(each), each.trainable) for each in (*variables, *_keras.all_layers(model))]
+        flags = [(id(each), each.trainable) for each in (*variables, *_keras.all_layers(model))]
+        outline = (flags, _keras.refresh_normalizations(model), list(self.notes.growth))
         if (with_optimizer and optimizers.follow(model)) or self.scratch.get("outline") != outline:
             _keras.forget_traces(model)
+            if self.is_fitting:
+                model.make_train_function()
         # The variables too, so that no new one can take the `id` of one that was dropped.
         self.scratch.update(outline=outline, outlined=variables)
 

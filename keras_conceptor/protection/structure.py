@@ -108,17 +108,23 @@ def followers(model: keras.Model) -> dict[int, list[keras.Layer]]:
     return chains
 
 
-def check(model: keras.Model) -> None:
-    """Raises for anything that would let the model forget silently."""
-    memories = [memory for memory in layers_of(model, ConceptorMemory) if memory.sites]
-    sites = {id(s): s for s in (*matrices_of(model), *(s for m in memories for s in m.sites))}
-    for site in sites.values():
+def require_supported(model: keras.Model) -> list[MatrixSite]:
+    """The protected matrices. Raises if the layer of one has become a kind that has none."""
+    in_memories = (site for memory in layers_of(model, ConceptorMemory) for site in memory.sites)
+    sites = list({id(site): site for site in (*matrices_of(model), *in_memories)}.values())
+    for site in sites:
         try:
             adapters.maps_of(site.layer)
         except adapters.UnsupportedLayer as reason:
             raise ValueError(f"Layer '{site.layer.name}' cannot be protected: {reason}.") from None
+    return sites
 
-    factors = {id(factor) for site in sites.values() for factor in site.linear.adapter}
+
+def check(model: keras.Model) -> None:
+    """Raises for anything that would let the model forget silently."""
+    memories = [memory for memory in layers_of(model, ConceptorMemory) if memory.sites]
+    sites = require_supported(model)
+    factors = {id(factor) for site in sites for factor in site.linear.adapter}
     for layer in _keras.all_layers(model):
         if isinstance(layer.activity_regularizer, Method):
             raise ValueError(layer.activity_regularizer.unbound_message(f"'{layer.name}'"))

@@ -1,9 +1,8 @@
 """A `Protection` to and from arrays, for files, copies and undoing."""
 
 import contextlib
-import copy
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -11,13 +10,12 @@ import numpy as np
 
 from keras_conceptor import _keras, backend
 from keras_conceptor import sites as adapters
-from keras_conceptor.layers.base import TaskLayer
 from keras_conceptor.memory import records
 from keras_conceptor.memory.matrix import MatrixSite
 from keras_conceptor.memory.progress import Progress
 from keras_conceptor.memory.records import State
 from keras_conceptor.memory.site import Site
-from keras_conceptor.protection import coverage, freezing, optimizers, structure
+from keras_conceptor.protection import coverage, optimizers, snapshot, structure
 from keras_conceptor.protection.state import Notes, Protection
 
 
@@ -55,13 +53,17 @@ def notes_in(state: Mapping[str, np.ndarray]) -> Notes:
     return Notes(**records.from_json(state["about"])["notes"])
 
 
+def other_layers(model: keras.Model) -> ValueError:
+    return ValueError(
+        f"Model '{model.name}' does not have the layers of the one that was saved. Build it as it "
+        "was then."
+    )
+
+
 def set_state(protection: Protection, state: Mapping[str, np.ndarray]) -> None:
     model, about = protection.model, records.from_json(state["about"])
     if len(about["frozen_layers"]) != len(_flagged(model)):
-        raise ValueError(
-            f"Model '{model.name}' does not have the layers of the one that was saved. Build it as "
-            "it was then."
-        )
+        raise other_layers(model)
     weights = _weights_as_saved(model, about["adapters"])
     protection.ledger.progress = Progress.from_state(state)
     protection.notes, protection.trained = Notes(**about["notes"]), None
@@ -99,61 +101,9 @@ def set_state(protection: Protection, state: Mapping[str, np.ndarray]) -> None:
         optimizers.rates(optimizer).update(rates)
 
 
-def set_version_1(
-    protection: Protection, saved: Mapping[str, np.ndarray], progress: Progress
-) -> None:
-    """That version had no sites outside memories, and froze the rest. Plain models saved none."""
-    model = protection.model
-    protection.notes, protection.checkpoint, protection.summary = Notes(), {}, {}
-    protection.lineage = {}
-    if progress.finished:
-        _sites_like(model, [])
-        layers = freezing.unguarded_layers(model)
-        if len(saved.get("trainable", ())) == len(layers):
-            for layer, trainable in zip(layers, saved.get("trainable", ()), strict=True):
-                layer.trainable = bool(trainable)
-        else:
-            freezing.freeze_unguarded(model)
-    with backend.variable_scope(model):
-        for heads, width in zip(protection.heads, saved.get("head_widths", ()), strict=False):
-            heads.resize_open_head(int(width))
-    for seed, value in zip(_keras.seed_states(model), saved.get("seeds", ()), strict=False):
-        seed.assign(value.astype(seed.dtype))
-    if np.isfinite(saved.get("initial_rate", np.nan)):
-        for optimizer in optimizers.leaves(model):
-            optimizers.rates(optimizer)["initial"] = float(saved["initial_rate"])
-            if progress.open is None:
-                optimizers.end_task_once_loaded(optimizer)
-    protection.follow()
-
-
-@contextlib.contextmanager
-def all_or_nothing(protection: Protection, with_weights: bool = False) -> Iterator[None]:
+def all_or_nothing(protection: Protection) -> contextlib.AbstractContextManager[Any]:
     """Puts everything back if the block fails or is interrupted."""
-    model = protection.model
-    states = [(layer, layer.get_state()) for layer in structure.layers_of(model, TaskLayer)]
-    state, kept = get_state(protection), (dict(protection.checkpoint), protection.trained)
-    notes = copy.deepcopy(protection.notes)
-    values = [(w, np.array(w)) for w in structure.variables_of(model)] if with_weights else []
-    moments = [np.array(variable) for variable in _optimizer_state(model)]
-    try:
-        yield
-    except BaseException:
-        if protection.notes.growth == notes.growth:
-            for weight, value in values:
-                weight.assign(value)
-            set_state(protection, state)
-            for layer, own in states:
-                layer.set_state(own)
-            protection.checkpoint, protection.trained = kept
-            protection.follow()
-            for variable, value in zip(_optimizer_state(model), moments, strict=False):
-                variable.assign(value)
-        raise
-
-
-def _optimizer_state(model: keras.Model) -> list[keras.Variable]:
-    return [variable for optimizer in optimizers.of(model) for variable in optimizer.variables]
+    return snapshot.all_or_nothing(protection.model)
 
 
 def _flagged(model: keras.Model) -> list[keras.Layer]:

@@ -21,8 +21,7 @@ def rollback(model: keras.Model) -> None:
     protection.last_values()
     resizing.match(model, notes.growth, notes.growth[: notes.settled])
     notes.growth, protection.trained = notes.growth[: notes.settled], None
-    for weight, value in protection.last_values():
-        weight.assign(value.copy())
+    protection.assign(protection.last_values())
     for site in structure.sites_of(model):
         site.rewind_clock()
         site.is_stale |= len(site.guarded) > len(site.weights)
@@ -67,8 +66,7 @@ def blend(model: keras.Model, share: float) -> None:
                 *(values[id(x)] for x in factors)
             )
         site.is_stale |= bool(factors)
-    for weight, _ in pairs:
-        weight.assign(values[id(weight)].copy())
+    protection.assign((weight, values[id(weight)]) for weight, _ in pairs)
     optimizers.forget_weights(model)
 
 
