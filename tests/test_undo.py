@@ -15,8 +15,13 @@ X, Y = toy()
 pytestmark = pytest.mark.eager
 
 
-def protected(optimizer=None):
-    stack = [layers.Dense(8), layers.BatchNormalization(), layers.LayerNormalization()]
+def protected(optimizer=None, normalizes=True):
+    stack = [
+        layers.Dense(8, name="hidden_0"),
+        layers.BatchNormalization(),
+        layers.LayerNormalization(),
+    ]
+    stack = stack if normalizes else stack[:2]  # Neurons cannot be added before a layer norm.
     stock = keras.Sequential([keras.Input((6,)), *stack, layers.Dense(3)])
     model = kc.protect(stock, trained=False)
     model.compile(optimizer or keras.optimizers.Adam(0.01), logits_loss())
@@ -113,8 +118,10 @@ class Walk:
     def __init__(self, model, seed, folder):
         self.model, self.rng, self.path = model, np.random.default_rng(seed), folder / "m.keras"
         self.has_heads = isinstance(model.layers[-1], kc.TaskHeads)
+        self.checkpoints = []
         self.fit()
         self.consolidate()
+        self.save_weights()
 
     def data(self):
         return toy(int(self.rng.integers(9)), n=32)
@@ -138,9 +145,20 @@ class Walk:
         with pytest.raises(KeyboardInterrupt):
             fit(self.model, *self.data(), epochs=3, initial_epoch=1, callbacks=[Crash()])
 
+    def fit_on_too_few_labels(self):
+        x, y = self.data()
+        fit(self.model, x, y[:-1])
+
+    def fit_on_too_few_columns(self):
+        x, y = self.data()
+        fit(self.model, x[:, :4], y)
+
     def consolidate(self):
         self.model.consolidate(self.data()[0], verbose=0)
         self.settled = self.view(self.model)
+
+    def consolidate_nan(self):
+        self.model.consolidate(self.data()[0] * np.nan, verbose=0)
 
     def begin_task(self):
         count = self.model.num_tasks
@@ -156,6 +174,31 @@ class Walk:
     def add_classes(self):
         self.model = kc.add_classes(self.model, 1)
 
+    def grow(self):
+        self.model = kc.grow(self.model, "hidden_0", 1)
+
+    def grow_and_learn_a_class(self):
+        self.model = kc.add_classes(kc.grow(self.model, "hidden_0", 1), 1)
+        fit(self.model, self.data()[0], np.full(32, self.model.output_shape[-1] - 1))
+
+    def quantize(self):
+        (self.model if self.rng.random() < 0.5 else self.model.layers[0]).quantize("int8")
+
+    def save_weights(self):
+        path = self.path.with_name(f"{len(self.checkpoints)}.weights.h5")
+        self.model.save_weights(path)
+        self.checkpoints.append((path, self.model.get_weights(), self.settled))
+
+    def load_weights(self):
+        path, weights, settled = self.checkpoints[self.rng.integers(len(self.checkpoints))]
+        self.model.load_weights(path)
+        assert_same(self.model.get_weights(), weights)
+        self.settled = settled
+
+    def load_foreign_weights(self):
+        mlp(widths=(5,)).save_weights(path := self.path.with_name("foreign.weights.h5"))
+        self.model.load_weights(path)
+
     def blend(self):
         kc.blend(self.model, self.rng.random())
 
@@ -170,21 +213,40 @@ class Walk:
         assert_same(self.view(loaded), self.view(self.model))
         self.model = loaded
 
-    CALLS = (fit, fit_on_nan, fit_until_ctrl_c, consolidate, begin_task, select_task)
-    CALLS += (add_classes, blend, rollback, save_and_load)
-    REFUSALS = "No task is open|still open|Unknown task|head per task|already has a head"
+    CALLS = (fit, fit_on_nan, fit_until_ctrl_c, consolidate, begin_task, select_task, add_classes)
+    CALLS += (grow, grow_and_learn_a_class, blend, rollback, save_and_load, save_weights)
+    CALLS += (load_weights,)
+    MAY_REFUSE = (
+        "No task is open|still open|Unknown task|head per task|already has a head|cannot grow|"
+        "consolidate"
+    )
+    #: The calls that must fail, and what they say.
+    FAILING = {
+        fit_on_too_few_labels: "cardinality",
+        fit_on_too_few_columns: "shape",
+        consolidate_nan: "NaN|No task is open",
+        quantize: "strip",
+        load_foreign_weights: "could not be loaded",
+    }
 
     def run(self, rounds):
-        """Each round makes every call once."""
-        for call in (x for _ in range(rounds) for x in self.rng.permutation(self.CALLS)):
+        """Each round makes every call once. One that raises must have changed nothing."""
+        calls = (*self.CALLS, *self.FAILING)
+        for call in (x for _ in range(rounds) for x in self.rng.permutation(calls)):
             print(call.__name__)
-            before = self.view(self.model)
+            before = [*self.view(self.model), *snapshot(self.model)]
             try:
                 call(self)
             except (RuntimeError, ValueError) as error:
-                assert re.search(self.REFUSALS, str(error)), error
-                assert_same(self.view(self.model), before)
+                assert re.search(self.FAILING.get(call, self.MAY_REFUSE), str(error)), error
+                assert_same([*self.view(self.model), *snapshot(self.model)], before)
+            else:
+                assert call not in self.FAILING
         self.rollback()
+
+
+def growable():
+    return protected(normalizes=False)
 
 
 @pytest.mark.parametrize(
@@ -192,8 +254,9 @@ class Walk:
     [
         pytest.param(mlp, 0, marks=[pytest.mark.tensorflow_only, pytest.mark.short]),
         pytest.param(protected, 1, marks=pytest.mark.tensorflow_only),
+        pytest.param(growable, 2, marks=pytest.mark.tensorflow_only),
         pytest.param(mlp, 3, marks=pytest.mark.jax_only),
-        pytest.param(protected, 4, marks=pytest.mark.jax_only),
+        pytest.param(growable, 4, marks=pytest.mark.jax_only),
     ],
 )
 def test_no_sequence_of_calls_loses_a_finished_task(build, seed, tmp_path):
