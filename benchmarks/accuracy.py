@@ -13,14 +13,15 @@ from typing import Any
 
 import keras
 import numpy as np
+from harness import experiment
+from harness.experiment import FLAGS, flags
 from keras import ops
 from rivals import RIVALS, FineTuning, climb
 from suites import SUITES, Suite
 
 import keras_conceptor as kc
 from keras_conceptor import _files
-from keras_conceptor.scenarios import Dataset, Results, accuracy, experiment
-from keras_conceptor.scenarios.experiment import FLAGS, flags
+from keras_conceptor.scenarios import Dataset, Results, accuracy
 
 flags.DEFINE_enum("benchmark", "disjoint", list(SUITES), "The benchmark.")
 flags.DEFINE_integer("epochs", None, "Epochs per task, if not the benchmark's.", lower_bound=1)

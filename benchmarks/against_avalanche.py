@@ -15,10 +15,10 @@ import time
 from pathlib import Path
 
 import numpy as np
+from harness import experiment
+from harness.experiment import FLAGS, app, flags
 
 from keras_conceptor import _display, _files
-from keras_conceptor.scenarios import experiment
-from keras_conceptor.scenarios.experiment import FLAGS, app, flags
 
 flags.DEFINE_string("avalanche", None, "The Python that has avalanche-lib.", required=True)
 flags.DEFINE_list("sides", "two_sided,ewc=1000,si=100", "What to run, in turn, with its strength.")

@@ -8,14 +8,15 @@ from typing import Any
 
 import keras
 import numpy as np
+from harness import experiment
+from harness.experiment import FLAGS, flags
 from keras import layers, ops
 from ledger import Ledger
 from unlike_jobs import JOBS, Job
 
 import keras_conceptor as kc
 from keras_conceptor import _display
-from keras_conceptor.scenarios import Dataset, accuracy, experiment
-from keras_conceptor.scenarios.experiment import FLAGS, flags
+from keras_conceptor.scenarios import Dataset, accuracy
 
 flags.DEFINE_list("jobs", None, "The jobs to run; by default all.")
 flags.DEFINE_list("total_mb", [], "Budgets at which to run the default setting too.")

@@ -6,11 +6,11 @@ from typing import Any
 
 import keras
 import numpy as np
+from harness import experiment
+from harness.experiment import app
 from suites import mlp
 
 import keras_conceptor as kc
-from keras_conceptor.scenarios import experiment
-from keras_conceptor.scenarios.experiment import app
 
 GAMMAS, EPOCHS, BATCH_SIZE = (0.0, 0.003, 0.03, 0.5), 3, 128
 

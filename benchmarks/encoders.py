@@ -21,13 +21,14 @@ import corpora
 import keras
 import keras_hub
 import numpy as np
+from harness import experiment
+from harness.experiment import FLAGS, flags
 from keras import layers
 from ledger import Ledger
 
 import keras_conceptor as kc
 from keras_conceptor import _display, _files
-from keras_conceptor.scenarios import Dataset, accuracy, experiment
-from keras_conceptor.scenarios.experiment import FLAGS, flags
+from keras_conceptor.scenarios import Dataset, accuracy
 
 flags.DEFINE_list("jobs", None, "The jobs to run; by default all.")
 flags.DEFINE_integer("images", 150, "Training images per class.", lower_bound=1)

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import keras
 import numpy as np
+from harness import experiment
+from harness.experiment import app
 from keras import layers
 from suites import mlp
 
 import keras_conceptor as kc
 from keras_conceptor import _display
-from keras_conceptor.scenarios import Results, experiment
-from keras_conceptor.scenarios.experiment import app
+from keras_conceptor.scenarios import Results
 
 TASKS, EPOCHS, RATE = 4, 1, 2e-3
 

@@ -8,6 +8,8 @@ import functools
 import corpora
 import keras
 import numpy as np
+from harness import experiment
+from harness.experiment import FLAGS, flags
 from ledger import Ledger
 from suites import SUITES
 
@@ -15,8 +17,7 @@ import keras_conceptor as kc
 from keras_conceptor import _display
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.replay.memory import ReplayMemory
-from keras_conceptor.scenarios import Task, accuracy, experiment
-from keras_conceptor.scenarios.experiment import FLAGS, flags
+from keras_conceptor.scenarios import Task, accuracy
 
 flags.DEFINE_integer("keep", 200, "Examples to keep, of all tasks together.", lower_bound=1)
 SUITE = SUITES["permuted"]

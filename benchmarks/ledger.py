@@ -9,10 +9,10 @@ from typing import Any
 
 import keras
 import numpy as np
+from harness.experiment import FLAGS
 
 import keras_conceptor as kc
 from keras_conceptor import _files
-from keras_conceptor.scenarios.experiment import FLAGS
 
 
 class Ledger:

@@ -12,13 +12,14 @@ import corpora
 import keras
 import numpy as np
 import suites
+from harness import experiment
+from harness.experiment import FLAGS, flags
 from keras import layers, ops
 from ledger import Ledger
 
 import keras_conceptor as kc
 from keras_conceptor import _display
-from keras_conceptor.scenarios import Dataset, accuracy, experiment
-from keras_conceptor.scenarios.experiment import FLAGS, flags
+from keras_conceptor.scenarios import Dataset, accuracy
 
 flags.DEFINE_list("jobs", None, "The jobs to run; by default all.")
 flags.DEFINE_float("distillation", 1.0, "The weight of LwF's term.", lower_bound=0)

@@ -15,12 +15,12 @@ from typing import Any
 import keras
 import numpy as np
 import suites
+from harness.experiment import FLAGS, app, flags
 from keras import layers
 from timing import Ratios, epoch, timed, turn_about
 
 import keras_conceptor as kc
 from keras_conceptor import _display, _files
-from keras_conceptor.scenarios.experiment import FLAGS, app, flags
 
 flags.DEFINE_list("parts", None, "What to measure; by default all.")
 flags.DEFINE_integer("rounds", 15, "Turns that each side takes.", lower_bound=1)

@@ -6,10 +6,11 @@ from typing import Any
 
 import keras
 import numpy as np
+from harness import experiment
 from keras import layers
 
 from keras_conceptor import scenarios
-from keras_conceptor.scenarios import Dataset, Task, experiment
+from keras_conceptor.scenarios import Dataset, Task
 
 
 def mlp(width: int) -> Callable[[], list[keras.Layer]]:

@@ -7,10 +7,10 @@ from typing import Any
 import corpora
 import keras
 import numpy as np
+from harness.experiment import FLAGS
 from keras import layers
 
 from keras_conceptor.scenarios import Dataset
-from keras_conceptor.scenarios.experiment import FLAGS
 
 Pair = tuple[Dataset, Dataset]
 _ROWS = 12_000

@@ -14,12 +14,13 @@ import corpora
 import keras
 import numpy as np
 import suites
+from harness import experiment
+from harness.experiment import FLAGS, flags
 from keras import layers
 
 import keras_conceptor as kc
 from keras_conceptor import _display, _files
-from keras_conceptor.scenarios import Dataset, accuracy, experiment
-from keras_conceptor.scenarios.experiment import FLAGS, flags
+from keras_conceptor.scenarios import Dataset, accuracy
 
 flags.DEFINE_list("jobs", None, "The jobs to run; by default all.")
 flags.DEFINE_bool("prepare", False, "Only make the files of the first nine updates.")

@@ -10,11 +10,11 @@ from pathlib import Path
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # TensorFlow reads it when imported.
 
 import keras
+from harness import experiment
+from harness.experiment import FLAGS, flags
 from keras import layers
 
 import keras_conceptor as kc
-from keras_conceptor.scenarios import experiment
-from keras_conceptor.scenarios.experiment import FLAGS, flags
 
 flags.DEFINE_integer("filters", 64, "Random filters; each gives 36 features.", lower_bound=1)
 

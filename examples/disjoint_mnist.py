@@ -8,10 +8,10 @@ from pathlib import Path
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # TensorFlow reads it when imported.
 
 import keras
+from harness import experiment
+from harness.experiment import FLAGS, flags
 
 import keras_conceptor as kc
-from keras_conceptor.scenarios import experiment
-from keras_conceptor.scenarios.experiment import FLAGS, flags
 
 flags.DEFINE_integer("epochs", 12, "Epochs per task.", lower_bound=1)
 flags.DEFINE_integer("width", 400, "Neurons in each hidden layer.", lower_bound=1)

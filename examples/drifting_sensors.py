@@ -11,11 +11,12 @@ from pathlib import Path
 
 import keras
 import numpy as np
+from harness import experiment
+from harness.experiment import FLAGS, flags
 from keras import layers
 
 import keras_conceptor as kc
-from keras_conceptor.scenarios import accuracy, experiment
-from keras_conceptor.scenarios.experiment import FLAGS, flags
+from keras_conceptor.scenarios import accuracy
 
 flags.DEFINE_integer("epochs", 30, "Epochs per batch, and in all for retraining.", lower_bound=1)
 flags.DEFINE_integer("keep", 0, "Examples that the model may store.", lower_bound=0)

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import keras
 import numpy as np
+from harness import experiment
+from harness.experiment import FLAGS, flags
 from keras import layers
 
 import keras_conceptor as kc
-from keras_conceptor.scenarios import experiment
-from keras_conceptor.scenarios.experiment import FLAGS, flags
 
 flags.DEFINE_integer("epochs", 15, "Epochs per quarter, and in all for retraining.", lower_bound=1)
 HOURS, WEATHER = 24, ("workingday", "temp", "hum", "windspeed", "weathersit")

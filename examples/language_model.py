@@ -20,11 +20,11 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # TensorFlow reads it when i
 
 import keras
 import numpy as np
+from harness import experiment
+from harness.experiment import FLAGS, flags
 
 import keras_conceptor as kc
 from keras_conceptor import _display, _files
-from keras_conceptor.scenarios import experiment
-from keras_conceptor.scenarios.experiment import FLAGS, flags
 
 flags.DEFINE_string("old_text", None, "A folder of .txt files on which to measure forgetting.")
 flags.DEFINE_string("preset", "hf://distilbert/distilgpt2", "A KerasHub preset, or its folder.")

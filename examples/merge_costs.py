@@ -13,11 +13,11 @@ from pathlib import Path
 import keras
 import merge_models
 import merge_rivals
+from harness import experiment
+from harness.experiment import FLAGS, flags
 from merge_models import Team
 
 import keras_conceptor as kc
-from keras_conceptor.scenarios import experiment
-from keras_conceptor.scenarios.experiment import FLAGS, flags
 
 flags.DEFINE_enum("job", "merge", ["plain", "protected", "mean", "merge"], "What to measure.")
 

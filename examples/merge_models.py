@@ -16,12 +16,13 @@ from pathlib import Path
 import keras
 import merge_rivals
 import numpy as np
+from harness import experiment
+from harness.experiment import FLAGS, flags
 from merge_rivals import Inputs, Weights
 
 import keras_conceptor as kc
 from keras_conceptor import _checks, _files
-from keras_conceptor.scenarios import accuracy, experiment
-from keras_conceptor.scenarios.experiment import FLAGS, flags
+from keras_conceptor.scenarios import accuracy
 
 flags.DEFINE_integer("teams", 5, "The number of models to merge.", lower_bound=2)
 flags.DEFINE_integer("epochs", 3, "Epochs for each team.", lower_bound=1)

@@ -11,12 +11,13 @@ from pathlib import Path
 import keras
 import numpy as np
 import tensorflow as tf
+from harness import experiment
+from harness.experiment import FLAGS, flags
 from keras import layers
 
 import keras_conceptor as kc
 from keras_conceptor import _files
-from keras_conceptor.scenarios import accuracy, experiment
-from keras_conceptor.scenarios.experiment import FLAGS, flags
+from keras_conceptor.scenarios import accuracy
 
 flags.DEFINE_integer("epochs", 15, "Epochs for the old intents, and for the new.", lower_bound=1)
 flags.DEFINE_float("new_share", 0.35, "The share of the labels that come later.", 0, 1)

@@ -9,10 +9,10 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # TensorFlow reads it when i
 
 import keras
 import numpy as np
+from harness import experiment
+from harness.experiment import FLAGS, flags
 
 import keras_conceptor as kc
-from keras_conceptor.scenarios import experiment
-from keras_conceptor.scenarios.experiment import FLAGS, flags
 
 flags.DEFINE_integer("epochs", 9, "Epochs per task, and in all for joint training.", lower_bound=1)
 flags.DEFINE_integer("width", 800, "Neurons in each hidden layer.", lower_bound=1)

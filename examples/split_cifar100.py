@@ -11,11 +11,11 @@ from pathlib import Path
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # TensorFlow reads it when imported.
 
 import keras
+from harness import experiment
+from harness.experiment import FLAGS, flags
 from keras import layers
 
 import keras_conceptor as kc
-from keras_conceptor.scenarios import experiment
-from keras_conceptor.scenarios.experiment import FLAGS, flags
 
 flags.DEFINE_integer("tasks", 10, "The number of equal groups of classes.", lower_bound=1)
 flags.DEFINE_integer("epochs", 6, "Epochs per task.", lower_bound=1)

@@ -48,7 +48,7 @@ def eager_if_marked(request):
 @pytest.fixture
 def script(monkeypatch):
     """Runs an example or a benchmark in this process. Its flags go again afterwards."""
-    from keras_conceptor.scenarios.experiment import FLAGS
+    from harness.experiment import FLAGS
 
     root = Path(__file__).parents[1]
     monkeypatch.syspath_prepend(root / "benchmarks")

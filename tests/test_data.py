@@ -164,7 +164,7 @@ def test_tfds_downloads_once(served):
 
 
 def test_an_example_falls_back_to_the_sample_when_the_server_is_silent(served, monkeypatch, capsys):
-    from keras_conceptor.scenarios import experiment
+    from harness import experiment
 
     served[0].shutdown()  # It still accepts connections, and never answers.
     monkeypatch.setattr(download, "_PATIENCE_SECONDS", 0.2)

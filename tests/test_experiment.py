@@ -5,8 +5,7 @@ import runpy
 
 import numpy as np
 import pytest
-
-from keras_conceptor.scenarios import experiment
+from harness import experiment
 
 pytestmark = pytest.mark.jax_only
 SCRIPT = """

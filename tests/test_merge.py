@@ -389,8 +389,7 @@ def test_what_cannot_be_merged(teams):
 @pytest.fixture
 def example(monkeypatch):
     """`examples/merge_models.py`, whose flags go again afterwards."""
-    importlib.import_module("keras_conceptor.scenarios.experiment")
-    monkeypatch.syspath_prepend(ROOT / "examples")
+    importlib.import_module("harness.experiment")
     known = set(flags.FLAGS)
     yield importlib.import_module("merge_models")
     flags.FLAGS.unparse_flags()

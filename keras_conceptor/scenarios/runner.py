@@ -14,7 +14,6 @@ from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.scenarios import devices, fingerprint
 from keras_conceptor.scenarios.checkpoint import Checkpoint
-from keras_conceptor.scenarios.progress import time_left
 from keras_conceptor.scenarios.results import Results
 from keras_conceptor.scenarios.tasks import Task
 
@@ -157,3 +156,15 @@ def _predict(model: keras.Model, task: int | None, x: np.ndarray) -> np.ndarray:
         return devices.predict(model, x)
     finally:
         select_task(model, selected)
+
+
+def time_left(seconds: Sequence[float], remaining: int) -> str:
+    """The end of a line of progress, from what the finished steps took; empty if there are none."""
+    if not seconds:
+        return ""
+    left = remaining * sum(seconds) / len(seconds)
+    if left < 90:
+        return f" (about {max(left, 1):.0f} s left)"
+    if left < 90 * 60:
+        return f" (about {left / 60:.0f} min left)"
+    return f" (about {left / 3600:.1f} h left)"

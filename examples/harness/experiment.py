@@ -17,13 +17,13 @@ from typing import Any
 import keras
 import numpy as np
 
+from harness.command_line import FLAGS, app, flags, logging, start
 from keras_conceptor import _display, _files
 from keras_conceptor._version import __version__
 from keras_conceptor.scenarios import data as datasets
-from keras_conceptor.scenarios.command_line import FLAGS, app, flags, logging, start
 from keras_conceptor.scenarios.devices import fit, predict
-from keras_conceptor.scenarios.progress import time_left
 from keras_conceptor.scenarios.results import Results, plot
+from keras_conceptor.scenarios.runner import time_left
 
 __all__ = [
     "FLAGS",

@@ -1,0 +1,1 @@
+"""What the examples and benchmarks share: their flags, and running methods over seeds."""
