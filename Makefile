@@ -1,18 +1,32 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-torch test-oldest lint
+.PHONY: run test test-all test-slow test-torch test-oldest lint
 
 # Options go in ARGS: make run ARGS="--data path/to/mnist --seeds 5"
 run: .venv/has-examples
 	$(BIN)/python examples/disjoint_mnist.py $(ARGS)
 
-# Both backends at once. The JAX run keeps its output back until the other has finished.
+# Runs the tests with these markers on both back ends at once. The JAX run keeps its output back
+# until the other has finished. Status 5 means that ARGS left that back end no test.
+define on_both
+@KERAS_BACKEND=jax $(BIN)/pytest -q -p no:cacheprovider -m "$(1) and not tensorflow_only" $(ARGS) >.venv/$@-jax.log 2>&1 & jax=$$!; \
+echo "TensorFlow:"; KERAS_BACKEND=tensorflow $(BIN)/pytest -q -m "$(1) and not jax_only" $(ARGS); first=$$?; \
+wait $$jax; second=$$?; echo "JAX:"; cat .venv/$@-jax.log; \
+case "$$first $$second" in "0 0" | "0 5" | "5 0") ;; *) exit 1 ;; esac
+endef
+
 test: .venv/has-test
-	@KERAS_BACKEND=jax $(BIN)/pytest -q -p no:cacheprovider -m "not tensorflow_only" $(ARGS) >.venv/jax.log 2>&1 & jax=$$!; \
-	echo "TensorFlow:"; KERAS_BACKEND=tensorflow $(BIN)/pytest -q -m "not jax_only" $(ARGS); first=$$?; \
-	wait $$jax; second=$$?; echo "JAX:"; cat .venv/jax.log; \
-	[ $$first -eq 0 ] && [ $$second -eq 0 ]
+	$(call on_both,not slow)
+
+# Examples, docs, packaging, deployment, and all else that starts a process or takes long.
+test-slow: .venv/has-test
+	$(call on_both,slow)
+
+test-all:
+	$(MAKE) test
+	$(MAKE) test-slow
+	$(MAKE) -j2 --output-sync test-torch test-oldest
 
 # A short set on PyTorch, and on the oldest Keras and TensorFlow that the package declares.
 test-torch: .venv/has-test

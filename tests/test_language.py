@@ -59,6 +59,7 @@ def log_probabilities(model, x):
 
 @pytest.mark.short
 @pytest.mark.filterwarnings("error::keras_conceptor.CapacityWarning")
+@pytest.mark.slow
 def test_lora_learns_new_text_and_keeps_the_old():
     old, new = text(OLD), text(NEW)
     labels = new["token_ids"] + 1

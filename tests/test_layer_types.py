@@ -285,6 +285,7 @@ def test_padding_and_dropout_do_not_distort_statistics():
 
 
 @pytest.mark.jax_only
+@pytest.mark.slow
 def test_a_transformer_classifier_keeps_its_first_task():
     rng = np.random.default_rng(0)
 

@@ -112,6 +112,7 @@ print(len(keras.distribution.list_devices()))
 """
 
 
+@pytest.mark.slow
 def test_rows_that_the_devices_do_not_divide():
     three = {"XLA_FLAGS": "--xla_force_host_platform_device_count=3", "JAX_PLATFORMS": "cpu"}
     printed = python("-c", UNEVEN, cwd=ROOT / "tests", KERAS_BACKEND="jax", **three)

@@ -273,6 +273,7 @@ np.savez(f"{sys.argv[1]}/there.npz", answers(model, X), *go_on(model))
 
 
 @pytest.mark.jax_only
+@pytest.mark.slow
 def test_a_new_tensorflow_process_goes_on_from_a_file_of_either_backend(tmp_path):
     model = noisy()
     learn(model, X, Y)
