@@ -1,5 +1,7 @@
 """`capacity`, `summary`, and `drift` beside the truth."""
 
+import warnings
+
 import keras
 import numpy as np
 import pytest
@@ -7,6 +9,9 @@ from helpers import answers, assert_same, fit, learn, mlp, toy
 from numpy.testing import assert_allclose
 
 import keras_conceptor as kc
+from keras_conceptor.diagnostics.changes import Tally
+from keras_conceptor.diagnostics.comparing import pair_of
+from keras_conceptor.observation import losses
 
 pytestmark = pytest.mark.jax_only
 
@@ -42,7 +47,7 @@ def test_drift_says_what_share_changed_and_fit_warns(unguarded, tmp_path):
     assert kc.drift(model).total == kc.drift(model).changed == 0
     monitor = kc.DriftMonitor()
     with pytest.warns(kc.DriftWarning, match="rollback"):
-        logs = fit(model, *new.train, 3, callbacks=[monitor])
+        logs = fit(model, *new.train, 5, callbacks=[monitor])
     changed, weights = answers(model, x).argmax(axis=1) != before, model.get_weights()
     exact, estimate = kc.drift(model, x), kc.drift(model)
     assert exact.is_exact and exact.changed == pytest.approx(changed.mean(), abs=1e-3)
@@ -86,3 +91,74 @@ def test_a_name_stays_text_in_a_notebook():
     model = kc.protect(keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, name="<b>")]))
     for report in (kc.summary(model), kc.capacity(model), kc.drift(model)):
         assert "<td>&lt;b&gt;</td>" in report._repr_html_()
+
+
+def tally(family, old, new, **more):
+    return Tally([[pair_of(None, losses.OutputLoss(family), old, new, **more)]])
+
+
+def test_many_labels_count_by_example_and_by_their_positives():
+    old = np.where(np.arange(1000)[:, None] % 50 == np.arange(20), 4.0, -4.0)
+    new = np.where(np.arange(20) == 7, -4.0, old)
+    found = tally("sigmoid", old, new)
+    assert found.share() == 0.02 and found.by_class() == {x: float(x == 7) for x in range(20)}
+    assert found.harms()[0].text == "class 7 lost 100% of its old answers"
+    flooded = tally("sigmoid", old, np.where(np.arange(20) == 3, 4.0, old))
+    assert "now get class 3" in flooded.harms()[0].text
+
+
+def test_harm_allows_for_what_retraining_would_change():
+    rng = np.random.default_rng(0)
+    old = 3 * rng.standard_normal((2000, 5))
+    unsure = tally("softmax", old, old + rng.standard_normal(old.shape))
+    assert unsure.share() > 0.15 and not unsure.harms()
+    some, most = (
+        tally("softmax", old, np.c_[old, 99 * np.sign(share - rng.random(2000))])
+        for share in (0.2, 0.6)
+    )
+    assert not some.harms() and most.harms()[0].to_new_classes
+    assert not tally("softmax", old[:2], -old[:2]).harms()  # Too few to tell.
+
+
+def consolidated(layers, loss, x):
+    model = kc.protect(keras.Sequential(layers))
+    model.compile("adam", loss)
+    model.consolidate(x, verbose=0)
+    return model
+
+
+def test_padding_is_left_out_and_a_table_of_biases_is_not_full():
+    ids = np.random.default_rng(0).integers(1, 30, (400, 12)) * (np.arange(12) < 3)
+    table, out = keras.layers.Embedding(30, 1, mask_zero=True), keras.layers.Dense(3, "softmax")
+    with warnings.catch_warnings(action="error", category=kc.CapacityWarning):
+        layers = [keras.Input((12,), dtype="int32"), table, out]
+        model = consolidated(layers, "sparse_categorical_crossentropy", ids)
+    before = answers(model, ids).argmax(-1)
+    model.get_layer(out.name).bias.assign([30, 0, 0])
+    changed = np.mean(before[ids > 0] != 0)
+    assert kc.drift(model, ids).changed == pytest.approx(changed) and changed > 0.3
+    assert kc.drift(model).changed == pytest.approx(changed, abs=0.05)
+
+
+def test_an_estimate_says_when_it_cannot_know():
+    model = mlp(kc.ConceptorRegularizer(), shared=True)
+    model.consolidate(toy()[0], verbose=0)
+    assert "no description of the old inputs" in str(kc.drift(model))
+    assert not kc.drift(model, toy()[0]).caveat
+
+
+@pytest.mark.parametrize(
+    ("loss", "family"),
+    [
+        ("mse", "other"),
+        ("mae", "other"),
+        ("binary_focal_crossentropy", "sigmoid"),
+        (keras.losses.BinaryCrossentropy(label_smoothing=0.2), "sigmoid"),
+        ("dice", "sigmoid"),
+    ],
+)
+def test_a_rating_behind_a_sigmoid_is_a_real_number(loss, family):
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, "sigmoid")])
+    model.compile("sgd", loss)
+    outputs = np.linspace(0.6, 0.9, 8, dtype="float32")[:, None]
+    assert losses.read(model, outputs, [True], [None])[0].family == family

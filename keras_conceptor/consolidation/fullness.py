@@ -28,6 +28,8 @@ def warn_if_full(protection: Protection) -> None:
     has_room = any(quota <= NEARLY_FULL for quota in quotas.values())
     for site, quota in quotas.items():
         if quota > NEARLY_FULL and not (has_room and isinstance(site.linear, Convolution | Gates)):
+            if len(site.used_spectrum()) == 1:  # A table of biases always uses its one direction.
+                continue
             name = site.layer.name
             remedy = f"Add neurons with `grow(model, '{name}', units)`"
             if site.method.side == "input":

@@ -1,148 +1,198 @@
-"""The share of old predictions that have changed: counted where there are inputs, or estimated."""
+"""Counting the old answers that changed, and deciding whether that is harm."""
 
-import contextlib
+import collections
 import math
-from dataclasses import dataclass, field
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
-import keras
 import numpy as np
 
-from keras_conceptor import _keras
-from keras_conceptor.algebra.mixtures import Examples
-from keras_conceptor.observation import forward
-from keras_conceptor.observation.batches import Batch, Source, in_pieces
-from keras_conceptor.observation.losses import OutputLoss
-from keras_conceptor.protection.state import Protection
-from keras_conceptor.replay import answers, encoding, outputs
-from keras_conceptor.replay.memory import ReplayMemory
+from keras_conceptor.diagnostics.comparing import Name, Pair
 
-# Draws are made wider than those that training rehearses, which would flatter it.
-_DRAWS, _SPREAD = 2048, 1.6
+#: Harm begins where the average class loses this share of its answers, or real numbers move by this
+#: share of their variance. Two retrainings differ by less, once unsure answers are discounted.
+LIMIT = 0.1
+#: One class alone may lose more, since some class always pays for a neighbour's gain.
+CLASS_LIMIT = 0.4
+#: Retraining too would give this share of an old class to new classes that resemble it.
+TO_NEW_CLASSES = 0.15
+#: The chance that sampling noise alone passes a limit, for any of the classes.
+FALSE_ALARM = 0.025
 
 
-@dataclass
+def lower_bound(share: Any, count: Any, tests: int = 1) -> Any:
+    """Wilson's bound on a share that was seen in `count` examples, in one of that many tests."""
+    count = np.maximum(count, 1e-9)
+    noise = statistics.NormalDist().inv_cdf(1 - FALSE_ALARM / tests) ** 2 / count
+    share = np.clip(share - 0.5 / count, 0, 1)  # The correction for continuity.
+    margin = np.sqrt(noise * share * (1 - share) + noise**2 / 4)
+    return (share + noise / 2 - margin) / (1 + noise)
+
+
+def key_of(name: Name, label: int | None) -> Any:
+    """The key of a class in a report. Real numbers have no label."""
+    return label if name is None else (name, label)
+
+
+def describe(key: Any) -> str:
+    name, label = key if isinstance(key, tuple) else (None, key)
+    parts = [] if name is None else [f"task {name}" if isinstance(name, int) else f"'{name}'"]
+    return ", ".join(parts + ([] if label is None else [f"class {label}"])) or "the output"
+
+
+def listed(keys: list[Any], most: int = 3) -> str:
+    more = f" and {len(keys) - most:,} more" if len(keys) > most else ""
+    return "; ".join(map(describe, keys[:most])) + more
+
+
+def ratio(part: Any, whole: Any) -> Any:
+    return part / np.maximum(whole, 1e-30)
+
+
+def sums() -> collections.defaultdict[str, Any]:
+    return collections.defaultdict(float)
+
+
+def count_examples(pair: Pair, marked: np.ndarray) -> np.ndarray:
+    """For each class, the examples that have it. The positions of one are not independent."""
+    if not pair.by_position:
+        return marked.sum(axis=0)
+    starts = np.flatnonzero(np.diff(pair.example, prepend=-1))
+    return np.logical_or.reduceat(marked, starts).sum(axis=0)
+
+
+@dataclass(frozen=True)
+class Harm:
+    """A loss beyond what retraining would change. `text` says which, the worst class first."""
+
+    text: str
+    to_new_classes: bool = False
+
+
 class Tally:
-    """Predictions before and after, batch by batch."""
+    """Old answers and what became of them.
 
-    changed: list[np.ndarray] = field(default_factory=list)
-    classes: list[np.ndarray] = field(default_factory=list)
-    squares: list[np.ndarray] = field(default_factory=list)
+    Each old answer has a worth: 1 or 0 if labels say whether it was right, or else its margin, the
+    lead of its probability over the next. Losing an answer that was a toss-up costs nothing.
+    """
 
-    def add(self, loss: OutputLoss, old: np.ndarray, new: np.ndarray, head: int = -1) -> None:
-        if not loss.of_classes:
-            self.squares.append(
-                np.mean(((new - old) / loss.spread).reshape(len(old), -1) ** 2, axis=1)
-            )
-            return
-        before = answers.decisions(loss, old)
-        after = answers.decisions(
-            loss, new if loss.family == "softmax" else new[..., : old.shape[-1]]
-        )
-        is_multi_label = loss.family == "sigmoid" and old.shape[-1] > 1
-        classes = np.broadcast_to(np.arange(old.shape[-1]), old.shape) if is_multi_label else before
-        self.changed.append((before != after).ravel())
-        self.classes.append(np.stack([np.full(classes.size, head), classes.ravel()], axis=1))
+    def __init__(self, chunks: Iterable[list[Pair]] = ()) -> None:
+        self.classes: dict[Name, Any] = collections.defaultdict(sums)
+        self.numbers: dict[Name, Any] = collections.defaultdict(sums)
+        self._shares: dict[Any, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
+        for pairs in chunks:
+            self.add(pairs)
+
+    def add(self, pairs: list[Pair]) -> None:
+        """The outputs on one chunk. An example has changed if any of its answers has."""
+        pairs = [pair for pair in pairs if pair.width and len(pair.after)]
+        size = max((pair.example[-1] + 1 for pair in pairs), default=0)
+        changed, weight = np.zeros(size, bool), np.zeros(size)
+        for place, pair in enumerate(pairs):
+            if pair.kind == "numbers":
+                self._add_numbers(pair)
+            elif pair.by_position:
+                self._shares[place] += self._add_classes(pair) @ pair.weight, pair.weight.sum()
+            else:
+                changed[pair.example] |= self._add_classes(pair)
+                weight[pair.example] = pair.weight
+        self._shares[None] += changed @ weight, weight.sum()
 
     def share(self) -> float:
-        shares = []
-        if self.changed:
-            changed = np.concatenate(self.changed)
-            shares.append((changed.mean(), len(changed)))
-        if self.squares:
-            squares = np.concatenate(self.squares)
-            shares.append((min(np.sqrt(squares.mean()), 1.0), len(squares)))
-        return float(sum(share * count for share, count in shares) / sum(n for _, n in shares))
+        """Of outputs that cannot be pooled, that of the one which changed most."""
+        moved, weight = (sum(x[k] for x in self.numbers.values()) for k in ("moved", "weight"))
+        shares = [ratio(*each) for each in self._shares.values()]
+        return float(max([min(math.sqrt(ratio(moved, weight)), 1.0), *shares]))
 
     def by_class(self) -> dict[Any, float]:
-        if not self.changed:
-            return {}
-        keys, where = np.unique(np.vstack(self.classes), axis=0, return_inverse=True)
-        shares = np.bincount(where.ravel(), np.concatenate(self.changed)) / np.bincount(
-            where.ravel()
+        return {
+            key_of(name, label): float(each["lost"][label] / each["held"][label])
+            for name, each in self.classes.items()
+            for label in np.flatnonzero(each["held"]).tolist()
+        }
+
+    def harms(self, leeway: float = 0.0, allow_for_noise: bool = True) -> list[Harm]:
+        """What was lost beyond the limits, with `leeway` added to each."""
+        found = []
+        for name, each in self.numbers.items():
+            rise = each["error"] / each["weight"]
+            noise = math.sqrt(max(each["error squared"] / each["weight"] - rise**2, 0) / each["n"])
+            if min(rise - 2 * noise * allow_for_noise, 1) > LIMIT + leeway:
+                moved = math.sqrt(each["moved"] / each["weight"])
+                where = describe(key_of(name, None))
+                found.append(
+                    Harm(f"the old values of {where} moved by {moved:.0%} of their spread")
+                )
+        for name, each in self.classes.items():
+            found += _harms_to_classes(name, each, leeway, allow_for_noise)
+        return found
+
+    def _add_numbers(self, pair: Pair) -> None:
+        truth = pair.before if pair.truth is None else pair.truth
+        moved, now, then = (
+            np.mean(((a - b).astype(np.float64) / pair.spread) ** 2, axis=1)
+            for a, b in ((pair.after, pair.before), (pair.after, truth), (pair.before, truth))
         )
-        names = [label if head < 0 else (head, label) for head, label in keys.tolist()]
-        return dict(zip(names, shares.tolist(), strict=True))
+        each = self.numbers[pair.name]
+        each["moved"] += moved @ pair.weight
+        each["error"] += (now - then) @ pair.weight
+        each["error squared"] += (now - then) ** 2 @ pair.weight
+        each["weight"] += pair.weight.sum()
+        each["n"] += len(np.unique(pair.example))
 
-
-def on_inputs(protection: Protection, x: Any) -> Tally:
-    """With heads, those of the selected task if it is finished, or else of the last one that is."""
-    model, progress, tally = protection.model, protection.progress, Tally()
-    task = progress.selected if progress.selected < progress.finished else progress.last
-    last = {id(weight): value for weight, value in protection.last_values()}
-    source = Source(model, Batch(x), 4 * min(forward.batch_size(model), 256))
-    for batch in in_pieces(model, source):
-        if protection.heads:
-            old, new = (_under_head(protection, batch.x, task, each) for each in (last, None))
+    def _add_classes(self, pair: Pair) -> np.ndarray:
+        """Returns which rows changed."""
+        old, each = slice(pair.width), self.classes[pair.name]
+        before, now = pair.before[:, old], pair.said(pair.after)
+        was, is_new, now = pair.said(before), now[:, pair.width :].any(axis=1), now[:, old]
+        lost, gained = was & ~now, now & ~was
+        if pair.truth is not None:
+            worth, doubt = 1.0 * pair.truth[:, old], 1.0 * ~pair.truth[:, old]
+            each["harm"] -= np.sum(worth * gained, axis=0)
+        elif pair.kind == "many":
+            worth = doubt = np.abs(2 * before - 1)
         else:
-            old, new = (forward.answers(protection, batch.x, each) for each in (last, None))
-        known = answers.losses_of(protection, int(protection.head_key(task)))
-        losses = known or old.read_losses(model)
-        live = [(index, loss) for index, loss in enumerate(losses) if loss.family != "none"]
-        widths = (
-            outputs.old_widths(protection) if known and not protection.heads else [None] * len(live)
-        )
-        for (index, loss), width in zip(live, widths, strict=True):
-            before, after = (each.unpadded(index, loss, batch) for each in (old, new))
-            tally.add(loss, before[..., :width], after)
-    if not (tally.changed or tally.squares):
-        raise ValueError("`drift` received no examples in `x`.")
-    return tally
+            worth = doubt = np.diff(np.partition(before, -2, axis=1)[:, -2:], axis=1)
+        each["held"] += pair.weight @ was
+        each["lost"] += pair.weight @ lost
+        each["count"] += was.sum(axis=0)
+        each["examples"] += count_examples(pair, was)
+        each["worth"] += np.sum(worth * was, axis=0)
+        each["harm"] += np.sum(worth * lost, axis=0)
+        if pair.kind == "many":
+            each["raised"] += np.sum(doubt * gained, axis=0)
+        else:
+            each["to new"] += np.sum((worth * lost)[is_new], axis=0)
+        return (lost | gained).any(axis=1)
 
 
-def on_examples(
-    protection: Protection, summary: ReplayMemory, examples: Examples, heads: np.ndarray
-) -> Tally:
-    entries, tally = encoding.decode(protection.model, summary.codes, examples), Tally()
-    before, after = (answers.find(protection, entries, last) for last in (True, False))
-    for head in np.unique(heads).tolist():
-        old, new = (answers.of_head(protection, x, head, x is before) for x in (before, after))
-        widths = [None] if protection.heads else outputs.old_widths(protection)
-        for (loss, first), (_, second), width in zip(old, new, widths, strict=True):
-            rows = heads == head
-            tally.add(
-                loss, first[rows][..., :width], second[rows], head if protection.heads else -1
-            )
-    return tally
+def _harms_to_classes(name: Name, each: Any, leeway: float, allow_for_noise: bool) -> list[Harm]:
+    def bound(share: Any, count: Any, tests: int = 1) -> Any:
+        return lower_bound(share, count, tests) if allow_for_noise else share
 
-
-def on_draws(protection: Protection, summary: ReplayMemory, count: int = _DRAWS) -> Tally:
-    examples, marks = summary.draw(summary.masses, count, _SPREAD, np.random.default_rng(0))
-    return on_examples(protection, summary, examples, marks[:, 0])
-
-
-def from_rise(protection: Protection, summary: ReplayMemory, rise: float) -> float:
-    """What that rise of the loss would change, if it came from noise on every logit."""
-    relative = rise / (protection.notes.unit or 1.0)
-    if not summary.margins:
-        is_numbers = any(
-            x["family"] == "other" for each in protection.notes.losses.values() for x in each
-        )
-        # With no margins, as in a file of format version 1, a usual classifier is assumed.
-        return min(math.sqrt(relative) * (1 if is_numbers else 0.2), 1.0)
-    noise = math.sqrt(2 * relative / summary.softness) + 1e-30
-    return float(np.mean([math.erfc(margin / noise / 2**0.5) for margin in summary.margins])) / 2
-
-
-def _under_head(
-    protection: Protection, x: Any, task: int, last: forward.Values | None
-) -> forward.Answers:
-    """Each `TaskHeads` is given that task's matrix, whatever is selected and however wide it is."""
-    heads = protection.heads
-    matrices = [each.head(task) if last is None else each.finished_head(task) for each in heads]
-
-    def run(x: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            for layer, matrix in zip(heads, matrices, strict=True):
-
-                def call(inputs: Any, m: np.ndarray = matrix, **_: Any) -> Any:
-                    return keras.ops.add(
-                        keras.ops.matmul(keras.ops.cast(inputs, "float32"), m[:-1]), m[-1]
-                    )
-
-                stack.enter_context(_keras.overriding(layer, "call", call))
-            results = protection.model(x, training=False)
-        return results, list(map(_keras.logits_of, keras.tree.flatten(results)))
-
-    name, key = f"head {last is None}", [matrix.tobytes() for matrix in matrices]
-    return forward.Answers(*forward.evaluate(protection, name, key, run, x, last))
+    worth, raised, found = each["worth"], each["raised"], []
+    forgiven = np.minimum(each["to new"], TO_NEW_CLASSES * worth)
+    share = ratio(each["harm"] - forgiven, worth)
+    count = each["examples"] * ratio(worth, each["count"])
+    # Each class counts alike, whatever its size, unless too little of it was seen to tell.
+    say = count / (count + 1 / LIMIT)
+    mean, total = ratio(say @ share, say.sum()), ratio(say.sum() ** 2, ratio(say**2, count).sum())
+    suffering = bound(share, count, len(worth)) > CLASS_LIMIT + leeway
+    if bound(mean, total) > LIMIT + leeway:
+        suffering |= share >= mean
+    if suffering.any():
+        labels = [x for x in np.argsort(-share * say).tolist() if suffering[x]]
+        keys, lost = [key_of(name, x) for x in labels], ratio(each["lost"], each["held"])
+        text = f"{describe(keys[0])} lost {lost[labels[0]]:.0%} of its old answers"
+        text += f" (also hit: {listed(keys[1:])})" if keys[1:] else ""
+        found.append(Harm(text, bool(2 * np.sum(each["to new"]) > each["harm"].sum())))
+    # A label that is now given wrongly, more often than it and a usual one were given rightly.
+    units = ratio(each["examples"].sum(), each["count"].sum()) or 1.0
+    given = raised + worth + worth.mean()
+    flooded = np.flatnonzero(bound(ratio(raised, given), units * given, len(worth)) > 0.5 + leeway)
+    if len(flooded):
+        keys = [key_of(name, label) for label in flooded.tolist()]
+        found.append(Harm(f"many old inputs that did not have it now get {listed(keys)}"))
+    return found

@@ -7,33 +7,31 @@ import keras
 import numpy as np
 
 from keras_conceptor import _checks, _display
-from keras_conceptor.diagnostics import changes
+from keras_conceptor.diagnostics import changes, comparing, estimating
+from keras_conceptor.observation.batches import Batch
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.replay.memory import ReplayMemory
 
-#: `fit` warns from this share of changed predictions, or of the variance of real numbers.
-LARGE = 0.1
-# If this many draws show under half of that, more are not needed: one large change in 700 would.
-_GLANCE = 256
-
 
 class DriftWarning(UserWarning):
-    """Training seems to have changed many of the finished tasks' predictions."""
+    """Training seems to have cost the finished tasks, or one class, more than retraining would."""
 
 
 class DriftReport(_display.Tabular, dict[str, float]):
     """By layer, the estimated rise of the finished tasks' mean loss. It prints as a table.
 
     Attributes:
-        changed: The share, from 0 to 1, of old predictions that differ from those at the last
-            `consolidate`. For real numbers, the change relative to the outputs' spread.
-        by_class: That share, by the class that was predicted then; by `(task, class)` if it is
-            over several heads.
+        changed: The share, from 0 to 1, of examples whose answer differs from that at the last
+            `consolidate`, in any old label; or of real positions, where labels are per position.
+            For real numbers, the change relative to the outputs' spread.
+        by_class: For each class that was predicted then, the share of those answers that it lost.
+            The keys are `(task, class)` over several heads, and `(output, class)` over outputs.
         is_exact: Whether it was counted on real inputs, not estimated.
+        caveat: Why the estimate cannot be relied on; empty if it can.
     """
 
-    changed, is_exact, basis = 0.0, False, "estimated"
+    changed, is_exact, basis, caveat = 0.0, False, "estimated", ""
     by_class: dict[Any, float] = {}
 
     @property
@@ -47,13 +45,12 @@ class DriftReport(_display.Tabular, dict[str, float]):
     def caption(self) -> str:
         share = f"{self.changed:.1%}" if self.is_exact else f"About {self.changed:.1%}"
         text = f"{share} of old predictions changed ({self.basis})"
-        if self.by_class and self.changed:
+        if any(self.by_class.values()):
             worst = max(self.by_class, key=lambda key: self.by_class[key])
-            where = (
-                "task {}, class {}".format(*worst) if isinstance(worst, tuple) else f"class {worst}"
-            )
-            text += f"; most in {where} ({self.by_class[worst]:.1%})"
-        return f"{text}."
+            text += f"; most in {changes.describe(worst)} ({self.by_class[worst]:.1%})"
+        return (
+            f"{text}. {self.caveat} Give `drift` old inputs to know." if self.caveat else f"{text}."
+        )
 
 
 def drift(model: keras.Model, x: Any = None) -> DriftReport:
@@ -66,63 +63,60 @@ def drift(model: keras.Model, x: Any = None) -> DriftReport:
         model: A protected model.
         x: Old inputs, if you have any, on which to count. Otherwise it counts on the examples
             that `consolidate` kept, and if there are none, it estimates.
+
+    Returns:
+        A `DriftReport`, with `.changed`, `.by_class`, `.is_exact` and `.caveat`.
+
+    Example:
+
+    ```python
+    model.fit(new_x, new_y)
+    if max(drift(model).by_class.values()) > 0.2:
+        rollback(model)
+    ```
     """
     sites = structure.named_sites(model)
     protection = Protection.of(model)
     report = DriftReport(
         (name, site.rise() / (site.task_weight or 1)) for name, site in sites.items()
     )
-    summary = ReplayMemory.of(protection)
+    memory = ReplayMemory.of(protection)
     if not protection.progress.finished:
         return report
-    if x is None and summary.kept is None:
-        report.changed, report.by_class = estimate(protection, summary, report.total)
-        return report
-    if summary.kept is not None and x is None:
-        heads = summary.kept.marks[:, 0].astype(int)
-        tally = changes.on_examples(protection, summary, summary.kept.examples, heads)
-        report.basis = f"exact, on the {len(heads):,} kept examples, which training rehearses"
+    if x is not None:
+        inputs = (Batch(each.x, None, each.weights) for each in comparing.read(model, Batch(x)))
+        task = comparing.old_task(protection)
+        tally = changes.Tally(comparing.on_batches(protection, inputs, task))
+        if not (tally.classes or tally.numbers):
+            raise ValueError("`drift` received no examples in `x`.")
+        report.basis = "exact, on the inputs given"
+    elif memory.kept is not None:
+        tally, count = estimating.on_kept(protection, memory), len(memory.kept.marks)
+        report.basis = f"exact, on the {count:,} kept examples, which training rehearses"
     else:
-        tally, report.basis = changes.on_inputs(protection, x), "exact, on the inputs given"
+        found = estimating.estimate(protection, memory)
+        report.changed, report.by_class = found.changed, found.tally.by_class()
+        report.caveat = found.caveat
+        return report
     report.changed, report.by_class, report.is_exact = tally.share(), tally.by_class(), True
     return report
 
 
-def estimate(
-    protection: Protection, summary: ReplayMemory, rise: float | None = None
-) -> tuple[float, dict[Any, float]]:
-    if not summary.components:
-        if rise is None:
-            rise = sum(
-                site.rise() / (site.task_weight or 1)
-                for site in structure.sites_of(protection.model)
-            )
-        return changes.from_rise(protection, summary, rise), {}
-    tally = changes.on_draws(protection, summary)
-    return tally.share(), tally.by_class()
-
-
 def warn_if_large(protection: Protection) -> None:
-    if protection.progress.finished and structure.sites_of(protection.model):
-        summary = ReplayMemory.of(protection)
-        of_classes = summary.margins or not protection.notes.losses
-        if summary.components:
-            glance = changes.on_draws(protection, summary, _GLANCE).share()
-            if (glance if of_classes else glance**2) < LARGE / 2:
-                return
-        share, _ = estimate(protection, summary)
-        if of_classes:
-            size, what = share, f"about {share:.0%} of the old predictions"
-        else:  # Real numbers: the share of their variance.
-            size, what = share**2, f"the old predictions by about {share:.0%} of their spread"
-        if size >= LARGE:
-            warnings.warn(
-                f"This update has changed {what} (an estimate). "
-                "`drift(model)` says more, `blend(model, share)` keeps less of the update, and "
-                "`rollback(model)` undoes it.",
-                DriftWarning,
-                stacklevel=3,
-            )
+    """Warns of harm after a `fit`, unless that is a part of `update`, which reviews it."""
+    is_wanted = protection.progress.finished and not protection.scratch.get("reviewed")
+    if not (is_wanted and structure.sites_of(protection.model)):
+        return
+    memory = ReplayMemory.of(protection)
+    if estimating.seems_harmless(protection, memory):
+        return
+    if harms := estimating.estimate(protection, memory).harms():
+        warnings.warn(
+            f"In this update {harms[0].text} (an estimate). `drift(model)` says more, "
+            "`blend(model, share)` keeps less of the update, and `rollback(model)` undoes it.",
+            DriftWarning,
+            stacklevel=3,
+        )
 
 
 class DriftMonitor(keras.callbacks.Callback):
@@ -160,9 +154,7 @@ class DriftMonitor(keras.callbacks.Callback):
             self._due = self._calls + min(
                 self._calls, max((self.params.get("steps") or 400) // 4, 16)
             )
-            rehearsal = Protection.of(self.model).scratch.get("rehearsal")
-            if rehearsal is None or rehearsal.key != "features":  # Or the head is yet to be solved.
-                self._check()
+            self._check()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.reports.append(self._check())
@@ -174,6 +166,8 @@ class DriftMonitor(keras.callbacks.Callback):
             self._check()
 
     def _check(self) -> DriftReport:
+        # The last layer is refitted first, if that is due.
+        Protection.of(self.model).scratch.get("settle", lambda: None)()
         report = drift(self.model, self.x)
         if self.limit is None:
             return report

@@ -225,9 +225,11 @@ def _as_classes(
         right = _value(loss, labels, link(3 * z))
         if not (blank > 0 and right < (0.999 if sure else 0.9) * blank):
             continue
-        if guess.squashed:  # Unless it is known to be probabilities, being wrong must cost no end.
+        if guess.squashed:
+            # Being wrong must cost no end, unless the output is known to be probabilities and the
+            # loss is no distance, as that of a rating behind a sigmoid is.
             wrong, worse = (_value(loss, labels, link(-size * z)) for size in (5, 10))
-            fits = sure or worse > 1.4 * wrong
+            fits = worse > 1.4 * wrong or (sure and (is_softmax or not _is_distance(loss, shape)))
         elif is_softmax:
             shift = np.random.default_rng(0).uniform(1, 3, z.sum(guess.axis, keepdims=True).shape)
             fits = abs(_value(loss, labels, 3 * z + shift) - right) < 1e-3 * blank
@@ -238,6 +240,12 @@ def _as_classes(
             usual = np.log(shape[guess.axis] if is_softmax else 2) * (_ROWS if summed else 1)
             return dataclasses.replace(guess, factor=float(blank / usual), summed=summed)
     return None
+
+
+def _is_distance(loss: Any, shape: tuple[int, ...]) -> bool:
+    """Whether a value between 0 and 1 costs nothing when it is met. Under Dice's loss it does."""
+    y = np.resize([0.3, 0.5, 0.7], shape)
+    return abs(_value(loss, y, y)) < 0.01 * _value(loss, y, y + 0.2)
 
 
 def _as_numbers(loss: Any, y: np.ndarray, spread: float) -> OutputLoss:
