@@ -20,9 +20,11 @@ from keras_conceptor.models import (
     select_task,
 )
 from keras_conceptor.protection.freezing import UnguardedWeightsWarning
+from keras_conceptor.reviewing import Review, review
 from keras_conceptor.serving.export import export
 from keras_conceptor.serving.strip import strip
 from keras_conceptor.surgery import (
+    UpdateRejected,
     add_classes,
     add_words,
     blend,
@@ -31,6 +33,7 @@ from keras_conceptor.surgery import (
     protect,
     rollback,
     trade_off,
+    update,
 )
 
 __all__ = [
@@ -45,10 +48,12 @@ __all__ = [
     "Correlation",
     "DriftMonitor",
     "DriftWarning",
+    "Review",
     "RidgeHead",
     "TaskHeads",
     "TwoSidedRegularizer",
     "UnguardedWeightsWarning",
+    "UpdateRejected",
     "add_classes",
     "add_words",
     "begin_task",
@@ -61,10 +66,12 @@ __all__ = [
     "grow",
     "merge",
     "protect",
+    "review",
     "rollback",
     "scenarios",
     "select_task",
     "strip",
     "summary",
     "trade_off",
+    "update",
 ]

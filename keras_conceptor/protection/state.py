@@ -28,6 +28,7 @@ class Notes:
         selected: The task that was selected at the last `consolidate`.
         inputs, outputs: The model's, as serialized symbolic tensors.
         growth: The changes of shape, in order. The first `settled` were consolidated.
+        fading: The factor, from 0 to 1, by which finished tasks count in the present `fit`.
     """
 
     losses: dict[str, list[dict[str, Any]]] = dataclasses.field(default_factory=dict)
@@ -40,6 +41,7 @@ class Notes:
     outputs: Any = None
     growth: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     settled: int = 0
+    fading: float = 1.0
 
 
 class Protection:

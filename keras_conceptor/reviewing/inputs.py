@@ -1,0 +1,78 @@
+"""How an update's inputs differ from those that the memory describes."""
+
+import math
+
+import numpy as np
+
+from keras_conceptor.diagnostics.changes import ratio
+from keras_conceptor.replay.memory import ReplayMemory
+from keras_conceptor.reviewing.labels import Finding
+
+#: A dark camera or a worn sensor changes sizes by less than this factor; another unit, by more.
+SCALE_FACTOR = 4.0
+#: A column has moved if its mean is this many standard deviations off, or its spread that factor.
+FAR = 2.0
+#: Inputs are familiar if their columns' means moved by less than this many standard deviations.
+NEAR = 0.3
+# A column that hardly varies, as a rare flag, is measured against this share of the usual spread.
+_FLOOR = 0.25
+
+#: By column, the mean and the standard deviation.
+Moments = tuple[np.ndarray, np.ndarray]
+
+
+def compare(memory: ReplayMemory, numbers: np.ndarray) -> tuple[list[Finding], bool]:
+    """The oddities of these encoded rows, and whether they are familiar."""
+    shares, width = memory.masses / memory.masses.sum(), numbers.shape[1]
+    mean, square = np.zeros(width), np.zeros(width)
+    for share, each in zip(shares, memory.components, strict=True):
+        mean += share * each.mean
+        square += share * (each.mean.astype(np.float64) ** 2 + np.sum(each.factor**2, axis=0))
+    old = mean, np.sqrt(np.maximum(square - mean**2, 0))
+    new = numbers.mean(axis=0, dtype=np.float64), numbers.std(axis=0, dtype=np.float64)
+    shapes = [code["shape"] for code in memory.codes if code["kind"] == "numbers"]
+    found, start = [], 0
+    for index, shape in enumerate(shapes):
+        part, start = slice(start, start + math.prod(shape)), start + math.prod(shape)
+        name = f"numeric input {index}" if len(shapes) > 1 else "the input"
+        before, now = ((x[0][part], x[1][part]) for x in (old, new))
+        found += oddities(name, before, now, len(numbers), len(shape) == 1)
+    moved = np.mean(_shift(old, new, _floor(old)) ** 2) if width else 0
+    return found, bool(not found and moved < NEAR**2 + 2 / len(numbers))
+
+
+def oddities(name: str, old: Moments, new: Moments, rows: int, is_table: bool) -> list[Finding]:
+    """Another scale as a whole; or in a table, two columns swapped, or some that moved."""
+    floor = _floor(old)
+    distances = _distance(old, new, floor, rows)
+    far = [x for x in np.argsort(-distances).tolist() if distances[x] > 1] if is_table else []
+    if len(far) == 2:
+        crossed = (old[0][far], old[1][far]), (new[0][far[::-1]], new[1][far[::-1]])
+        if _distance(*crossed, floor, rows).max() < 0.5:
+            text = f"Columns {min(far)} and {max(far)} of {name} each look as the other did."
+            return [Finding(f"{text} Check the order of the columns.")]
+    factor = float(ratio(*(math.sqrt(np.sum(x[0] ** 2 + x[1] ** 2)) for x in (new, old))))
+    if np.any(old) and not 1 / SCALE_FACTOR < factor < SCALE_FACTOR:
+        text = f"The values of {name} are {factor:.3g} times as large as the old ones."
+        return [Finding(f"{text} Check that they are scaled as before.")]
+    if not far:
+        return []
+    column, more = far[0], f", and {len(far) - 1} more moved too" if far[1:] else ""
+    now, then = (f"{x[0][column]:.3g} ± {x[1][column]:.2g}" for x in (new, old))
+    return [Finding(f"Column {column} of {name} is {now} and was {then}{more}. Check its unit.")]
+
+
+def _floor(old: Moments) -> float:
+    varying = old[1][old[1] > 0]
+    return _FLOOR * float(np.median(varying)) if len(varying) else 1e-30
+
+
+def _shift(old: Moments, new: Moments, floor: float) -> np.ndarray:
+    return np.abs(new[0] - old[0]) / np.sqrt((old[1] ** 2 + new[1] ** 2) / 2 + floor**2)
+
+
+def _distance(old: Moments, new: Moments, floor: float, rows: int) -> np.ndarray:
+    """Past 1 where a column has moved by more than noise. Few rows say little of a spread."""
+    noise = 1 + 3 / math.sqrt(rows)
+    stretch = np.abs(np.log((new[1] + floor) / (old[1] + floor))) / math.log(SCALE_FACTOR)
+    return np.maximum(_shift(old, new, floor) / FAR, stretch) / noise

@@ -1,0 +1,172 @@
+"""Scoring a model against labels, before and after an update."""
+
+import collections
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from keras_conceptor.diagnostics import changes
+from keras_conceptor.diagnostics.changes import key_of, ratio
+from keras_conceptor.diagnostics.comparing import Name, Pair
+
+#: An old answer of this probability or more was sure.
+SURE = 0.9
+_BINS, _FLOOR = 10, 1e-7
+
+
+@dataclass(frozen=True)
+class Score:
+    """The share of a class's examples that get it; for real numbers, the variance explained.
+
+    `count` is the number of examples with that class. A new head has no `before`.
+    """
+
+    count: int
+    before: float | None
+    after: float
+
+
+@dataclass(frozen=True)
+class Side:
+    """How a model does on the old data, or on the new.
+
+    Attributes:
+        basis: What the figures were found on.
+        is_estimate: Whether that is anything but real examples that training did not see.
+        by_class: A `Score` for each class, under the keys of `drift`. Where there are no labels
+            the old answers stand in for them, so `before` is 1.
+        right_to_wrong, wrong_to_right: Examples or positions, if there are labels of classes.
+        calibration: The expected calibration error, before and after, if there are such labels.
+    """
+
+    basis: str
+    is_estimate: bool = False
+    by_class: dict[Any, Score] = field(default_factory=dict)
+    right_to_wrong: int | None = None
+    wrong_to_right: int | None = None
+    calibration: tuple[float | None, float] | None = None
+
+
+class Sheet:
+    """Sums over the labelled rows of one output."""
+
+    def __init__(self, pair: Pair) -> None:
+        self.name, self.kind, self.width = pair.name, pair.kind, pair.width
+        self.by_position, self.sums, self.rows, self.examples = (
+            pair.by_position,
+            changes.sums(),
+            0,
+            0,
+        )
+        # Real numbers are summed about this, so that a large mean does not swallow their variance.
+        self._origin = pair.after.mean(axis=0, dtype=np.float64) * (pair.kind == "numbers")
+
+    def add(self, pair: Pair) -> None:
+        assert pair.truth is not None
+        each, truth = self.sums, pair.truth
+        self.rows, self.examples = self.rows + len(truth), self.examples + len(set(pair.example))
+        y, p = truth - self._origin, pair.after - self._origin
+        for key, values in {"y": y, "p": p, "yy": y * y, "pp": p * p, "py": p * y}.items():
+            each[key] += values.sum(axis=0)
+        if self.kind == "numbers":
+            each["error before"] += np.sum((pair.before - truth) ** 2)
+            each["error after"] += np.sum((pair.after - truth) ** 2)
+            return
+        was, now = pair.said(pair.before) & bool(self.width), pair.said(pair.after)
+        right_before, right_after = ((said == truth).all(axis=1) for said in (was, now))
+        each["right to wrong"] += np.sum(right_before & ~right_after)
+        each["wrong to right"] += np.sum(~right_before & right_after)
+        each["examples"] += changes.count_examples(pair, truth)
+        for when, said, chances in (("before", was, pair.before), ("after", now, pair.after)):
+            each[f"said {when}"] += said.sum(axis=0)
+            each[f"hits {when}"] += np.sum(said & truth, axis=0)
+            # Of many labels each one is an answer; otherwise only the class that is given.
+            given = said | (self.kind == "many")
+            bins = np.minimum(_BINS * chances[given], _BINS - 1).astype(int)
+            each[f"gap {when}"] += np.bincount(bins, chances[given] - truth[given], _BINS)
+            each[f"answers {when}"] += given.sum()
+        # Inputs of a new class had to get some old one, which contradicts nothing.
+        is_old = truth[:, : self.width].any(axis=1, keepdims=True) | (self.kind == "many")
+        sure = (pair.before >= SURE) & is_old
+        each["sure"] += sure.sum(axis=0)
+        each["sure examples"] += changes.count_examples(pair, sure)
+        each["contradicted"] += np.sum(sure & ~truth, axis=0)
+        each["persisted"] += np.sum(sure & ~truth & now, axis=0)
+
+    def scatter(self, a: str, b: str) -> np.ndarray:
+        """By column, the sum of products of "y" or "p", about their means."""
+        return self.sums[a + b] - self.sums[a] * self.sums[b] / self.rows
+
+    def scores(self) -> dict[Any, Score]:
+        each = self.sums
+        if self.kind == "numbers":
+            total = self.scatter("y", "y").sum()
+            before, after = (
+                max(1 - float(ratio(each[f"error {when}"], total)), -1.0)
+                for when in ("before", "after")
+            )
+            score = Score(self.examples, before if self.width else None, after)
+            return {key_of(self.name, None): score}
+        before, after = (ratio(each[f"hits {x}"], each["y"]).tolist() for x in ("before", "after"))
+        return {
+            key_of(self.name, label): Score(
+                int(each["examples"][label]), before[label] if self.width else None, after[label]
+            )
+            for label in np.flatnonzero(each["y"]).tolist()
+        }
+
+
+class Scorecard:
+    """A `Sheet` for each output that has labels, and the loss of each example after the update."""
+
+    def __init__(self) -> None:
+        self.sheets: dict[Name, Sheet] = {}
+        self.losses: list[float] = []
+
+    def add(self, pairs: list[Pair]) -> None:
+        losses: dict[int, float] = collections.defaultdict(float)
+        for pair in (each for each in pairs if each.truth is not None and len(each.after)):
+            self.sheets.setdefault(pair.name, Sheet(pair)).add(pair)
+            for example, loss in enumerate(np.bincount(pair.example, _loss(pair))):
+                losses[example] += loss
+        self.losses += losses.values()
+
+    def side(self, basis: str, is_estimate: bool = False) -> Side:
+        by_class = {k: v for sheet in self.sheets.values() for k, v in sheet.scores().items()}
+        sheets = [each for each in self.sheets.values() if each.kind != "numbers"]
+        if not sheets:
+            return Side(basis, is_estimate, by_class)
+
+        def total(key: str) -> float:
+            return float(sum(np.abs(each.sums[key]).sum() for each in sheets))
+
+        before, after = (
+            total(f"gap {when}") / max(total(f"answers {when}"), 1) for when in ("before", "after")
+        )
+        if not sheets[0].width:
+            return Side(basis, is_estimate, by_class, calibration=(None, after))
+        flips = int(total("right to wrong")), int(total("wrong to right"))
+        return Side(basis, is_estimate, by_class, *flips, (before, after))
+
+
+def unlabelled_side(tally: changes.Tally, basis: str, is_estimate: bool) -> Side:
+    by_class = {
+        key_of(name, label): Score(
+            int(each["examples"][label]), 1.0, float(1 - each["lost"][label] / each["held"][label])
+        )
+        for name, each in tally.classes.items()
+        for label in np.flatnonzero(each["held"]).tolist()
+    }
+    for name, each in tally.numbers.items():
+        kept = max(1 - float(each["moved"] / each["weight"]), -1.0)
+        by_class[key_of(name, None)] = Score(int(each["n"]), 1.0, kept)
+    return Side(f"{basis}; the old answers count as right", is_estimate, by_class)
+
+
+def _loss(pair: Pair) -> np.ndarray:
+    assert pair.truth is not None
+    if pair.kind == "numbers":
+        return np.mean(((pair.after - pair.truth) / pair.spread) ** 2, axis=1)
+    chances = np.where(pair.truth, pair.after, 1 - pair.after * (pair.kind == "many"))
+    return -np.log(np.maximum(chances, _FLOOR)).sum(axis=1)

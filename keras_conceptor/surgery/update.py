@@ -1,0 +1,212 @@
+"""`update`: fit, review, and then consolidate or roll back."""
+
+import copy
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_conceptor import _checks
+from keras_conceptor.diagnostics import comparing
+from keras_conceptor.models import attaching, begin_task, consolidate
+from keras_conceptor.observation.batches import Batch
+from keras_conceptor.protection import optimizers
+from keras_conceptor.protection.state import Protection
+from keras_conceptor.reviewing import Review, holding_out, judging
+from keras_conceptor.reviewing.holding_out import Split
+from keras_conceptor.reviewing.scoring import Side
+from keras_conceptor.surgery.undo import rollback
+
+#: What `decay="auto"` tries: from keeping all, to little more than fine-tuning.
+DECAYS = (1.0, 0.3, 0.1, 0.01)
+# The callbacks that steer training and write nothing. Only these take part in the trials.
+_STEERING = (
+    keras.callbacks.EarlyStopping,
+    keras.callbacks.LearningRateScheduler,
+    keras.callbacks.ReduceLROnPlateau,
+)
+
+
+class UpdateRejected(RuntimeError):
+    """`update` refused an update, and the model is as it was at the last `consolidate`.
+
+    Attributes:
+        review: The `Review`, with the reasons.
+
+    Example:
+
+    ```python
+    try:
+        update(model, new_x, new_y)
+    except UpdateRejected as error:
+        error.review.save("rejected.html")
+    ```
+    """
+
+    def __init__(self, review: Review) -> None:
+        super().__init__(review)
+        self.review = review
+
+    def __str__(self) -> str:
+        lines = ["The update was rejected, and the model is as at the last `consolidate`."]
+        return "\n- ".join(lines + self.review.reasons)
+
+
+def update(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    old: Any = None,
+    accept: Callable[[Review], bool] | None = None,
+    decay: float | str = 1,
+    **fit_options: Any,
+) -> Review:
+    """Trains on new data, reviews the result, and consolidates it if it is sound.
+
+    A tenth of the data is held out for the review, unless there is `validation_data` or the data
+    is tiny. All of it is consolidated. On a rejection or an error in training, the model goes back
+    to the last `consolidate`, so classes and words that were added since go too.
+
+    Args:
+        model: A protected model that is compiled and consolidated. It is changed in place.
+        x: The new data, in any form that `fit` takes and that can be read more than once.
+        y: Its labels, unless `x` carries them.
+        old: As for `review`. It is never trained on.
+        accept: A further test, given the `Review` of an update that has passed.
+        decay: The factor, from 0 to 1, by which all earlier data counts, in this training and from
+            now on. Below 1, the review lets old answers give way. With "auto", for data in order
+            of time, several are tried, and the one that best predicts the latest rows is used.
+        **fit_options: For `fit`. `validation_split` is the share to hold out.
+
+    Returns:
+        The `Review`.
+
+    Raises:
+        UpdateRejected: If the review fails, or `accept` returns false.
+
+    Example:
+
+    ```python
+    model = add_classes(model, 27)
+    review = update(model, new_x, new_y, epochs=5)
+    review.save("review.html")
+    ```
+    """
+    judging.consolidated(model, "update")
+    protection, options = attaching.adopt(model), dict(fit_options)
+    _check(model, accept, decay, options)
+    steps, share = options.get("steps_per_epoch"), options.pop("validation_split", None) or 0.0
+    data = holding_out.checked(Batch(x, y, options.pop("sample_weight", None)), steps)
+    old = judging.old_data(old)
+    if old is not None:  # So that a fault in it shows before training.
+        old = holding_out.checked(old, None, "old")
+        judging.census(protection, comparing.read(model, old))
+    given = judging.old_data(options.get("validation_data"), "validation_data")
+    if given is None:
+        split = holding_out.split(data, steps, share)
+        latest = holding_out.split(data, steps, share, latest=True) if decay == "auto" else split
+    else:
+        count = options.get("validation_steps")
+        split = latest = Split(data, holding_out.checked(given, count, "validation_data"), count)
+    if decay == "auto" and latest.not_held_out == holding_out.NO_ORDER:
+        raise ValueError(
+            "`decay='auto'` needs data in order of time, and cannot tell the latest batches of "
+            "this dataset. Give arrays, or the latest data as `validation_data`."
+        )
+    steps = steps if holding_out.is_dataset(data.x) else None
+    marked, faults = judging.census(protection, comparing.read(model, data, steps))
+
+    try:
+        if faults:
+            unseen = Side("nothing: the update was refused before training")
+            raise UpdateRejected(Review(model.name, [x.text for x in faults], [], unseen, unseen))
+        if protection.progress.open is None:
+            begin_task(model)
+        factor = (
+            _best_decay(protection, latest, options, share) if decay == "auto" else float(decay)
+        )
+        _fit(protection, split, factor, options, share)
+        leeway = 1.0 if decay == "auto" and not latest.not_held_out else 1 - factor
+        review = judging.judge(
+            protection, split.read(model), old, marked, factor, leeway, split.not_held_out
+        )
+        if review.passed and accept is not None and not accept(review):
+            review = dataclasses.replace(review, reasons=["`accept` refused the update."])
+        if not review.passed:
+            raise UpdateRejected(review)
+        if isinstance(data.x, keras.utils.PyDataset):
+            steps = steps or data.x.num_batches
+        verbose = options.get("verbose", "auto")
+        more = {"sample_weight": data.weights, "decay": factor, "steps": steps, "verbose": verbose}
+        consolidate(model, data.x, data.y, **more)
+    except BaseException:
+        rollback(model)
+        raise
+    return review
+
+
+def choose_decay(losses: Mapping[float, Sequence[float]]) -> float:
+    """The largest decay whose loss, example by example, is within a standard error of the best."""
+    arrays = {decay: np.asarray(each) for decay, each in losses.items()}
+    best = min(arrays.values(), key=np.mean)
+    gaps = {decay: each - best for decay, each in arrays.items()}
+    return max(
+        decay for decay, gap in gaps.items() if gap.mean() <= gap.std() / math.sqrt(len(gap))
+    )
+
+
+def _check(model: keras.Model, accept: Any, decay: Any, options: dict[str, Any]) -> None:
+    if not model.compiled:
+        raise ValueError("You must call `compile()` before `update`.")
+    if accept is not None and not callable(accept):
+        raise ValueError(f"`accept` must be a function of a review. Received: accept={accept!r}")
+    if isinstance(decay, str) and decay != "auto":
+        raise ValueError(f"`decay` must be from 0 to 1, or 'auto'. Received: decay={decay!r}")
+    if not isinstance(decay, str):
+        _checks.share("decay", decay)
+    _checks.share("validation_split", options.get("validation_split") or 0)
+    if unknown := sorted(set(options) - set(inspect.signature(keras.Model.fit).parameters)):
+        raise TypeError(f"Neither `update` nor `fit` has these arguments: {unknown}")
+
+
+def _fit(
+    protection: Protection, split: Split, decay: float, options: dict[str, Any], share: float
+) -> None:
+    if share and not split.not_held_out and options.get("validation_data") is None:
+        held = split.held
+        options = {
+            **options,
+            "validation_data": held.x if holding_out.is_dataset(held.x) else held.parts,
+        }
+    protection.notes.fading, protection.scratch["reviewed"] = decay, True
+    try:
+        x, y, weights = split.train.parts
+        protection.model.fit(x, y, sample_weight=weights, **options)
+    finally:
+        protection.notes.fading = 1.0
+        protection.scratch.pop("reviewed", None)
+
+
+def _best_decay(
+    protection: Protection, latest: Split, options: dict[str, Any], share: float
+) -> float:
+    """Trains with each decay from the same start. With no rows to tell by, nothing fades."""
+    if latest.not_held_out:
+        return 1.0
+    model, losses = protection.model, {}
+    start, given = model.get_weights(), options.get("callbacks")
+    callbacks = keras.tree.flatten(getattr(given, "callbacks", given))
+    for decay in DECAYS:
+        steering = [copy.copy(each) for each in callbacks if isinstance(each, _STEERING)]
+        _fit(protection, latest, decay, {**options, "callbacks": steering, "verbose": 0}, share)
+        losses[decay] = judging.score(protection, latest.read(model)).losses
+        if not losses[decay]:
+            raise ValueError("`decay='auto'` needs labels, and the latest data has none.")
+        model.set_weights(start)
+        optimizers.clear_state(model)
+    return choose_decay(losses)

@@ -1,0 +1,236 @@
+"""`review` and `update`: sound updates pass, and spoiled ones change nothing."""
+
+import json
+import pickle
+
+import keras
+import numpy as np
+import pytest
+from helpers import answers, assert_same, fit, mlp, values
+from keras import layers
+
+import keras_conceptor as kc
+from keras_conceptor.diagnostics.comparing import pair_of
+from keras_conceptor.observation.batches import Batch
+from keras_conceptor.observation.losses import OutputLoss
+from keras_conceptor.reviewing import holding_out, inputs, labels
+from keras_conceptor.reviewing.scoring import Score, Scorecard, Side
+from keras_conceptor.surgery.update import choose_decay
+
+pytestmark = pytest.mark.jax_only
+CENTRES = 2 * np.random.default_rng(0).normal(size=(5, 6))
+QUICK = {"epochs": 4, "batch_size": 90, "verbose": 0}
+
+
+def blobs(classes, rows=400, seed=1):
+    rng = np.random.default_rng(seed)
+    y = rng.choice(classes, rows)
+    return (CENTRES[y] + rng.normal(size=(rows, 6)) / 2).astype("float32"), y
+
+
+def trained(**options):
+    model = mlp(widths=(16,), optimizer=keras.optimizers.Adam(0.03), **options)
+    fit(model, *blobs([0, 1, 2], 360), 6, 90)
+    model.consolidate(*blobs([0, 1, 2]), verbose=0)
+    return model
+
+
+@pytest.fixture(scope="module")
+def model():
+    """Tests that share it must leave it as it was."""
+    keras.utils.set_random_seed(0)
+    return trained(shared=True)
+
+
+def rejected(model, *data, **options):
+    before, tasks = answers(model, CENTRES)[:, :3], model.num_tasks
+    with pytest.raises(kc.UpdateRejected) as caught:
+        kc.update(model, *data, **{**QUICK, **options})
+    np.testing.assert_allclose(answers(model, CENTRES), before, atol=1e-5)
+    assert (model.num_tasks, model.open_task) == (tasks, None) and not caught.value.review.passed
+    return caught.value
+
+
+def test_new_classes_are_kept_and_measured_on_old_data(model):
+    wider, old = kc.add_classes(model, 2), blobs([0, 1, 2], seed=2)
+    review = kc.update(wider, *blobs([3, 4]), old=old, **{**QUICK, "epochs": 10})
+    assert review.passed and wider.num_tasks == 2 and wider.open_task is None
+    was, now = (answers(each, old[0]).argmax(1) == old[1] for each in (model, wider))
+    kept, learned = review.kept, review.learned
+    assert (kept.right_to_wrong, kept.wrong_to_right) == (sum(was & ~now), sum(~was & now))
+    assert kept.by_class[1].after == pytest.approx(now[old[1] == 1].mean())
+    assert not (kept.is_estimate or learned.is_estimate) and "40 held-out" in learned.basis
+    assert learned.by_class[3].before == 0 and learned.by_class[3].after > 0.9
+    assert learned.calibration[1] < learned.calibration[0]
+
+
+def test_spoiled_updates_are_rejected(model):
+    x, y = blobs([0, 1, 2], seed=3)
+    assert "Nothing was learned" in str(rejected(model, x, np.random.default_rng(0).permutation(y)))
+    assert "Every label is class 0" in str(rejected(model, x, 0 * y))
+    error = rejected(model, x, y, accept=lambda review: review.changed > 1)
+    assert "`accept`" in str(pickle.loads(pickle.dumps(error)))
+    error = rejected(kc.add_classes(model, 2), x, y % 2)
+    assert "add 3 to them" in str(error) and not error.review.learned.by_class
+
+
+def test_an_error_in_training_rolls_back(model):
+    def crash(epoch, logs):
+        raise KeyboardInterrupt
+
+    before, callback = values(model), keras.callbacks.LambdaCallback(on_epoch_end=crash)
+    with pytest.raises(KeyboardInterrupt):
+        kc.update(model, *blobs([0, 1, 2]), callbacks=[callback], **QUICK)
+    assert_same(values(model), before)
+    assert model.open_task is None
+
+
+def test_review_changes_nothing_and_marks_its_estimates(model):
+    x, y = blobs([0, 1, 2], 360)
+    with pytest.raises(RuntimeError, match="No update is open"):
+        kc.review(model, x, y)
+    fit(model, x, y, 1, 90)
+    before, review = model.get_weights(), kc.review(model, x, y)
+    assert_same(model.get_weights(), before)
+    kc.rollback(model)
+    assert review.passed and review.kept.is_estimate and "| ~" in str(review)
+
+
+def test_bad_arguments_change_nothing(model):
+    (x, y), wider = blobs([3]), kc.add_classes(model, 1)
+    for data, options, message in [
+        ((iter([(x, y)]),), {}, "only once"),
+        ((x, y[:5]), {}, "same number of rows"),
+        ((x, y + 1), {}, "add_classes"),
+        ((x, y), {"decay": "fast"}, "'auto'"),
+        ((x, y), {"accept": True}, "`accept`"),
+        ((x, y), {"epoch": 2}, "epoch"),
+        ((x, y), {"old": (x[:, :2], y)}, "shape"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            kc.update(wider, *data, **options)
+    assert wider.output_shape == (None, 4)
+    with pytest.raises(RuntimeError, match="consolidate"):
+        kc.update(mlp(), x, y)
+
+
+def test_a_new_head_from_few_rows():
+    model, (x, y) = trained(), blobs([3, 4], 90)
+    model.begin_task("later", units=2)
+    review = kc.update(model, x.tolist(), (y - 3).tolist(), **QUICK)
+    assert model.task_names == [None, "later"] and "Nothing was held out" in review.notes[0]
+    assert review.learned.is_estimate and review.learned.by_class[1].before is None
+    assert set(review.kept.by_class) == {(0, 0), (0, 1), (0, 2)}
+
+
+def test_several_outputs_with_a_decay_that_is_chosen():
+    given = keras.Input((6,), name="x")
+    outputs = {"tags": layers.Dense(2, "sigmoid")(given), "size": layers.Dense(1)(given)}
+    model = kc.protect(keras.Model({"x": given}, outputs), trained=False)
+    model.compile(keras.optimizers.Adam(0.1), {"tags": "binary_crossentropy", "size": "mse"})
+    x = np.random.default_rng(0).normal(size=(400, 6)).astype("float32")
+    y = {"tags": 1.0 * (x[:, :2] > 0), "size": x[:, 2]}
+    model.fit({"x": x}, y, **QUICK)
+    model.consolidate({"x": x}, verbose=0)
+    review = kc.update(model, {"x": x}, y, decay="auto", sample_weight=np.ones(400), **QUICK)
+    assert set(review.learned.by_class) == {("size", None), ("tags", 0), ("tags", 1)}
+    assert review.learned.by_class["size", None].after > 0.8 and model.num_tasks == 2
+
+
+def test_the_largest_decay_within_noise_of_the_best_is_chosen():
+    noise = np.random.default_rng(0).normal(size=(3, 400))
+    noise -= noise.mean(axis=1, keepdims=True)
+    assert choose_decay(dict(zip((1, 0.3, 0.1), noise + [[0.5], [0.02], [0]], strict=True))) == 0.3
+    assert choose_decay(dict(zip((1, 0.3, 0.1), noise + [[0.5], [0.3], [0]], strict=True))) == 0.1
+    assert choose_decay({1: [0.5], 0.1: [0.5]}) == 1
+
+
+def test_rows_are_held_out_by_class():
+    y = np.repeat([0, 1, 2], [899, 100, 1])
+    split = holding_out.split(Batch(np.arange(1000), y), None)
+    assert np.bincount(split.held.y).tolist() in ([90, 10], [91, 9])
+    assert sorted([*split.train.x, *split.held.x]) == list(range(1000))
+    assert holding_out.split(Batch(np.arange(1000), y), None, latest=True).held.x.min() == 900
+
+
+def test_batches_are_held_out_only_if_they_stay_the_same():
+    import tensorflow as tf
+
+    class Batches(keras.utils.PyDataset):
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return (np.arange(20) + 20 * index,)
+
+    rows = tf.data.Dataset.range(400).map(lambda row: (row,))
+    for data in (rows.batch(20), Batches()):
+        split = holding_out.split(Batch(data), None)
+        train, held = (np.ravel(list(each.x)).tolist() for each in (split.train, split.held))
+        assert len(held) == 40 and sorted(train + held) == list(range(400))
+    assert holding_out.split(Batch(rows.shuffle(400).batch(20)), None).not_held_out
+    with pytest.raises(ValueError, match="steps_per_epoch"):
+        holding_out.checked(Batch(rows.repeat()), None)
+
+
+def said(old, new, y, shares=(), family="softmax"):
+    """The findings on logits: whether each fails, by its text."""
+    card = Scorecard()
+    card.add([pair_of(None, OutputLoss(family), old, new, y=y)])
+    sheet = card.sheets[None]
+    found = labels.findings(sheet, sheet.sums["y"] > 0, np.array(shares), True)
+    return {each.text: each.fails for each in found}
+
+
+def has(found, words, fails):
+    return any(words in text and each is fails for text, each in found.items())
+
+
+def test_odd_labels_fail_only_if_they_were_not_learned():
+    y = np.arange(300) % 3
+    old, swapped = 9 * np.eye(3)[y], np.array([1, 0, 2])[y]
+    assert said(old, old, y, [1 / 3] * 3) == {}
+    assert has(said(old, 9 * np.eye(3)[swapped], swapped), "contradict", False)
+    assert has(said(old, old, swapped), "contradict", True)
+    assert has(said(old, old, y, [0.01, 0.49, 0.5]), "class 0 is 33.3%", False)
+    assert said(old[y == 1], old[y == 1], y[y == 1]) == {}  # More of one class.
+    assert not any(said(old, 0 * old + [0, 0, 9], 0 * y + 2, [0.5, 0.5, 0]).values())  # A new one.
+    assert has(said(old[:, :2], old - [0, 0, 20], y), "hardly ever", True)
+
+
+def test_old_labels_that_are_not_annotated_are_no_fault():
+    y = np.random.default_rng(0).random((300, 3)) < 0.3
+    logits = np.where(y, 5.0, -5.0)
+    assert said(logits[:, :2], logits, y * [0, 0, 1], [0.3, 0.3], "sigmoid") == {}
+    assert has(said(logits, logits, 0 * y, [0.3] * 3, "sigmoid"), "Every label is empty", True)
+
+
+def test_odd_inputs_are_named():
+    mean, spread = np.array([40.0, 0.5, 3, 900]), np.array([10.0, 0.5, 1, 200])
+
+    def texts(new_mean, new_spread):
+        found = inputs.oddities("the input", (mean, spread), (new_mean, new_spread), 200, True)
+        assert not any(each.fails for each in found)
+        return " ".join(each.text for each in found)
+
+    assert texts(mean + spread / 2, 1.5 * spread) == ""
+    assert "255 times" in texts(255 * mean, 255 * spread)
+    assert "Columns 0 and 2" in texts(mean[[2, 1, 0, 3]], spread[[2, 1, 0, 3]])
+    assert "Column 2" in texts(mean * [1, 1, 60, 1], spread * [1, 1, 60, 1])
+
+
+@pytest.mark.parametrize("classes", [2, 1000])
+def test_a_review_is_saved_as_a_page_or_as_json(classes, tmp_path):
+    side = Side("<i>", True, {x: Score(9, 1.0, x / classes) for x in range(classes)})
+    review = kc.Review("<script>", ["<b> fell"], [], side, side)
+    review.save(tmp_path / "a.html", class_names=["<img>"] * classes)
+    page = (tmp_path / "a.html").read_text(encoding="utf-8")
+    assert page.index("Rejected") < page.index("<svg") and "&lt;img&gt;" in page
+    for text in (page, review._repr_html_()):
+        assert not any(tag in text for tag in ("<script", "<img", "<i>", "<b> fell", "http"))
+    review.save(tmp_path / "a.json")
+    saved = json.loads((tmp_path / "a.json").read_bytes())
+    assert not saved["passed"] and len(saved["kept"]["by_class"]) == classes
+    assert str(review).startswith("Rejected") and len(str(review).splitlines()) < 40
+    with pytest.raises(ValueError, match="html"):
+        review.save(tmp_path / "a.pdf")
