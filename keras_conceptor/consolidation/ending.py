@@ -87,7 +87,7 @@ def consolidate(
             "tasks must leave as they are."
         )
     soundness.require_sound(model)
-    tasks.settle(protection)
+    protection.settle()
     size = (
         forward.batch_size(model) if batch_size is None else _checks.count("batch_size", batch_size)
     )
@@ -221,7 +221,7 @@ def _close(
     protection.follow()
     optimizers.note_task_end(model)
     optimizers.clear_state(model)  # Its momentum points along the last rows.
-    tasks.forget_data(protection)
+    protection.forget_data()
     fullness.warn_if_full(protection)
 
 

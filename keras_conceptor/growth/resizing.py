@@ -21,6 +21,7 @@ from keras_conceptor.memory import guard
 from keras_conceptor.memory.matrix import INPUT_SIDE, OUTPUT_SIDE, MatrixSite
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
+from keras_conceptor.replay import memory
 
 Change = dict[str, Any]
 Take = Callable[[np.ndarray], np.ndarray]
@@ -229,6 +230,8 @@ def _resize_reader(
         layer.set_state(state)
     else:
         patch = np.tile(channels, math.prod(layer.kernel.shape[:-2]))
+        if protection := Protection.peek(model):
+            memory.resize_features(protection, layer, len(channels), index)
         _resize_rows(model, layer, take)
         _resize_moments(layer, INPUT_SIDE, _index(patch, size), start is None)
         _set_channels(layer, len(index))

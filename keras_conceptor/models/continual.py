@@ -73,13 +73,28 @@ class Continual(Persistent):
         hooks.refuse_quantize(self)
 
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
-        """Trains the open task, or a new one if none is open. Logs `loss` and `penalty` apart."""
-        with snapshot.until_first_step(self):
-            history = self._protected_fit(*args, **kwargs)
+        """Trains the open task, or a new one if none is open. It takes all of Keras's arguments.
+
+        After the first `consolidate` it minimizes an estimate of the loss on all data so far, and
+        ends by refitting the last layer. If it fails before its first step, nothing has changed.
+
+        ```python
+        model.fit(new_x, new_y, epochs=5)
+        model.consolidate(new_x, new_y)
+        ```
+
+        Returns:
+            Keras's `History`. Its `loss` is the task's own, and `penalty` is logged apart.
+        """
+        with snapshot.all_or_nothing(self) as before:
+            history = self._protected_fit(before, args, kwargs)
+        before.discard()  # After a `fit` of no steps, the train function still holds it.
         warn_if_large(Protection.of(self))
         return history
 
-    def _protected_fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+    def _protected_fit(
+        self, before: snapshot.Snapshot, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> keras.callbacks.History:
         given = {**dict(zip(_FIT_ARGUMENTS, args, strict=False)), **kwargs}
         callbacks = given.get("callbacks")
         for callback in _listed(callbacks):
@@ -91,6 +106,7 @@ class Continual(Persistent):
         with (
             fitting.training(protection, given.get("y"), tracker, self._is_plain, watched) as first,
             _led_by(first, callbacks, self) as joined,
+            before.until_first_step(self),
         ):
             changes = {"x": x, "callbacks": joined}
             positional = [changes.pop(k, x) for k, x in zip(_FIT_ARGUMENTS, args, strict=False)]
@@ -118,12 +134,18 @@ class Continual(Persistent):
         with self._inferring():
             return super().predict(*args, **kwargs)
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if (protection := Protection.peek(self)) and not protection.ledger.managed:
+            protection.settle(exact=False)
+        return super().__call__(*args, **kwargs)
+
     def stateless_call(self, trainable_variables: Any, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("return_losses"):
             loops.check_stateless_call(self, trainable_variables)
         return super().stateless_call(trainable_variables, *args, **kwargs)
 
     def predict_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        Protection.start(self).settle(exact=False)
         with soundness.Lifeline(self, trains=False).attached():
             return super().predict_on_batch(*args, **kwargs)
 
@@ -163,6 +185,7 @@ class Continual(Persistent):
     def _inferring(self) -> Iterator[None]:
         Protection.start(self)
         protection = Protection.of(self)
+        protection.settle(exact=protection.is_fitting)
         with forward.managed(protection), _keras.overriding(self, "_is_inferring", True):
             if protection.is_fitting:
                 yield

@@ -67,6 +67,10 @@ class Persistent(Holder, _Model):
                 with holder.in_transit(self):
                     super().load_weights(*args, **kwargs)
 
+    def get_weights(self) -> list[np.ndarray]:
+        Protection.start(self).settle()
+        return super().get_weights()
+
     def set_weights(self, weights: list[np.ndarray]) -> None:
         with self._restoring():
             own = self.weights
@@ -125,6 +129,7 @@ class Persistent(Holder, _Model):
     def _writing(self, filepath: Any, overwrite: bool) -> Iterator[Any]:
         structure.require_supported(self)
         soundness.require_sound(self)
+        Protection.start(self).settle()
         Protection.start(self).follow()
         with _files.replacing(filepath, overwrite=overwrite) as scratch, holder.in_transit(self):
             yield scratch

@@ -52,6 +52,24 @@ class Snapshot:
         for variable, value in self.values:
             variable.assign(value)
 
+    def until_first_step(self, model: keras.Model) -> contextlib.AbstractContextManager[None]:
+        """Within the block, a training step that succeeds discards the snapshot."""
+        make_train_function = model.make_train_function
+
+        def make_watched_function(*args: Any, **kwargs: Any) -> None:
+            make_train_function(*args, **kwargs)
+            train_function = model.train_function
+
+            def first_step(*arguments: Any) -> Any:
+                model.train_function = train_function
+                logs = train_function(*arguments)
+                self.discard()
+                return logs
+
+            model.train_function = first_step
+
+        return _keras.overriding(model, "make_train_function", make_watched_function)
+
     def discard(self) -> None:
         """Frees the copies. `restore` then does nothing."""
         self.containers, self.values = [], []
@@ -66,31 +84,6 @@ def all_or_nothing(model: keras.Model) -> Iterator[Snapshot]:
     except BaseException:
         snapshot.restore()
         raise
-
-
-@contextlib.contextmanager
-def until_first_step(model: keras.Model) -> Iterator[None]:
-    """`all_or_nothing`, until a training step has succeeded."""
-    make_train_function = model.make_train_function
-
-    def make_watched_function(*args: Any, **kwargs: Any) -> None:
-        make_train_function(*args, **kwargs)
-        train_function = model.train_function
-
-        def first_step(*arguments: Any) -> Any:
-            model.train_function = train_function
-            logs = train_function(*arguments)
-            snapshot.discard()
-            return logs
-
-        model.train_function = first_step
-
-    with (
-        all_or_nothing(model) as snapshot,
-        _keras.overriding(model, "make_train_function", make_watched_function),
-    ):
-        yield
-    snapshot.discard()  # A `fit` of no epochs leaves `first_step` in place, and that holds it.
 
 
 def around_one_batch(model: keras.Model) -> contextlib.AbstractContextManager[Any]:

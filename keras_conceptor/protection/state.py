@@ -43,7 +43,6 @@ class Notes:
     growth: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     settled: int = 0
     tally: dict[str, Any] = dataclasses.field(default_factory=dict)
-    fading: float = 1.0
 
 
 class Protection:
@@ -60,6 +59,8 @@ class Protection:
         lineage: Where the model came from: see `lineage`.
         trained: The weights as training left them, while `blend` has others in their place.
         fitting: While `fit` runs, the `Progress.moment` at which it began.
+        session: What the open task has gathered from its data: see `training.session`.
+        fading: The factor, from 0 to 1, by which finished tasks count in the present `fit`.
         scratch: Traced functions and the like, which are not saved.
     """
 
@@ -70,6 +71,8 @@ class Protection:
         self.summary: State = {}
         self.lineage: State = {}
         self.trained: list[tuple[keras.Variable, np.ndarray]] | None = None
+        self.session: Any = None
+        self.fading = 1.0
         self.scratch: dict[str, Any] = {}
         self.fitting: tuple[int, int | None] | None = None
 
@@ -111,6 +114,15 @@ class Protection:
     @property
     def heads(self) -> list[TaskHeads]:
         return structure.layers_of(self.model, TaskHeads)
+
+    def settle(self, exact: bool = True) -> None:
+        """Before a look at the model: refits its last layer, if that has trained since."""
+        if self.session is not None:
+            self.session.refit.settle(exact)
+
+    def forget_data(self) -> None:
+        """Drops the counts and the sample of the open task's data."""
+        self.notes.tally, self.session = {}, None
 
     def head_key(self, task: int | None = None) -> str:
         return str((self.progress.selected if task is None else task) if self.heads else 0)

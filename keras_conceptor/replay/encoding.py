@@ -23,6 +23,10 @@ from keras_conceptor.replay import columns
 #: How one entry is encoded, in a form that JSON holds.
 Code = dict[str, Any]
 
+_READ_IDS = (keras.layers.Embedding, keras.layers.IntegerLookup, keras.layers.CategoryEncoding)
+# A row of up to this many ids that is not padded has a field in each place, such as user and item.
+_MAX_FIELDS = 16
+
 
 def lookups(model: keras.Model) -> list[keras.Layer]:
     texts = structure.layers_of(model, keras.layers.TextVectorization)
@@ -69,7 +73,7 @@ def call(protection: Protection, tensors: list[Tensor], training: bool = False) 
     def given(spec: keras.KerasTensor | None) -> Tensor:
         if spec is not None and spec.dtype == "string":
             return _tensor(np.full((tensors[0].shape[0], *spec.shape[1:]), "", object))
-        return None if spec is None else pending.pop(0)
+        return None if spec is None else ops.convert_to_tensor(pending.pop(0))
 
     x = keras.tree.pack_sequence_as(specs, list(map(given, keras.tree.flatten(specs))))
     with contextlib.ExitStack() as stack:
@@ -79,7 +83,7 @@ def call(protection: Protection, tensors: list[Tensor], training: bool = False) 
 
 
 def choose(model: keras.Model, arrays: list[np.ndarray]) -> list[Code]:
-    has_table = bool(structure.layers_of(model, keras.layers.Embedding))
+    has_table = bool(structure.layers_of(model, _READ_IDS))
     tables, maskings = lookups(model), structure.layers_of(model, keras.layers.Masking)
     layers = (
         [None] * (len(arrays) - len(tables)) + tables

@@ -15,7 +15,7 @@ from keras_conceptor.memory.matrix import MatrixSite
 from keras_conceptor.memory.records import State
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.replay import encoding, legacy
+from keras_conceptor.replay import answers, encoding, legacy
 from keras_conceptor.replay.encoding import Code
 
 #: The most of the budget that this memory takes, unless a mean for each class takes more.
@@ -187,6 +187,15 @@ def _listed(prefix: str, state: Mapping[str, np.ndarray]) -> list[np.ndarray]:
 
 def _size(state: State) -> int:
     return sum(each.nbytes for key, each in state.items() if not key.startswith("kept_"))
+
+
+def resize_features(protection: Protection, layer: keras.Layer, old: int, index: np.ndarray) -> None:
+    """Follows a layer's `old` inputs to new places, if it is the last before an output."""
+    memory = ReplayMemory.of(protection)
+    layers = answers.last_layers(protection) if memory.features else []
+    found = {k: x.take(index) for k, x in memory.features.items() if layers[k] is layer and x.dim >= old}
+    if found:
+        protection.summary = memory.replace(features={**memory.features, **found}).get_state()
 
 
 def total_bytes(protection: Protection) -> float:

@@ -18,6 +18,7 @@ def rollback(model: keras.Model) -> None:
     """
     protection = _consolidated(model, "rollback")
     notes, progress = protection.notes, protection.progress
+    protection.forget_data()
     protection.last_values()
     resizing.match(model, notes.growth, notes.growth[: notes.settled])
     notes.growth, protection.trained = notes.growth[: notes.settled], None

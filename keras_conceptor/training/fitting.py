@@ -130,9 +130,9 @@ class _Sessions(keras.callbacks.Callback):
         _keras.take_state_back(self.protection.model)
         self.session = Session.of(self.protection)  # Not sooner: a backup may have been loaded.
 
-    def on_test_begin(self, logs: Any = None) -> None:
-        if not soundness.ruined_weight(self.model):
-            tasks.settle(self.protection)
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        assert self.session is not None
+        self.session.refit.resume()  # Another callback may have looked at the model.
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         assert self.session is not None
@@ -140,15 +140,15 @@ class _Sessions(keras.callbacks.Callback):
             self.session.end_epoch()
         except ValueError:
             self.lifeline.restore()
-            tasks.forget_data(self.protection)
+            self.protection.forget_data()
             raise
         if self.is_watched:
-            tasks.settle(self.protection)
+            self.protection.settle()
 
     def on_train_end(self, logs: Any = None) -> None:
         if any(each.use_ema for each in optimizers.leaves(self.model)) and self.session:
             self.session.refit.is_due = True  # Moving averages have taken the weights' place.
-        tasks.settle(self.protection)
+        self.protection.settle()
 
 
 class _OwnLoss(keras.callbacks.Callback):

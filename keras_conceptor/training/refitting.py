@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 import keras
 import numpy as np
 
-from keras_conceptor import _keras
+from keras_conceptor import _keras, backend
 from keras_conceptor.algebra.features import Transport
 from keras_conceptor.observation import batches, heads, losses
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.labels import Labels
 from keras_conceptor.observation.sampling import Reservoir
+from keras_conceptor.protection import soundness
 from keras_conceptor.replay import answers, encoding, refit, samples
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ SAMPLES_SHARE = 0.3
 # The rows of each kind: this many for each class, within these limits and this many numbers.
 _PER_CLASS, _FEWEST, _MOST, _FLOATS = 32, 4096, 16384, 2**23
 _BLOCKS = 2
+# A correction serves until the number of steps has grown by this factor.
+_STALE = 1.25
 
 
 class Refit:
@@ -47,23 +50,49 @@ class Refit:
             for index, layer in enumerate(found)
             if layer is not None and refit.is_free(layer) and found.count(layer) == 1
         }
-        self.is_due = False
-        self._solved: list[tuple[keras.Layer, list[np.ndarray], list[np.ndarray]]] = []
+        self.is_due = self._is_applied = False
+        self._step, self._level = 0, backend.trace_level()
+        #: Each layer with its matrix as it was trained, and as it was solved.
+        self._solved: list[tuple[keras.Layer, np.ndarray, np.ndarray]] = []
         self._blocks: list[samples.Block] = []
 
     def resume(self) -> None:
-        for layer, trained, solved in self._solved:
-            if all(map(np.array_equal, layer.get_weights(), solved)):
-                layer.set_weights(trained)
-        self._solved, self.is_due = [], self.is_due or bool(self._solved)
-
-    def settle(self) -> None:
-        session, protection = self.session, self.session.protection
-        is_current = protection.notes is session.notes and protection.progress.started
-        if not (self.is_due and is_current and session.sample.held and session.old_weight):
+        """Gives training back the layers that it left, unless someone has set others since."""
+        if not self._is_applied:
             return
-        self.is_due = False
+        _keras.take_state_back(self.session.model)
+        for layer, trained, solved in self._solved:
+            if np.array_equal(heads.matrix_of(layer), solved):
+                heads.assign(layer, trained)
+        self._is_applied, self.is_due = False, True
+
+    def settle(self, exact: bool = True) -> None:
+        """Unless `exact`, a loop that looks after every batch mostly gets the last correction."""
+        session, protection = self.session, self.session.protection
+        if not (self.is_due and session.sample.held and session.old_weight):
+            return
+        if protection.notes is not session.notes or backend.trace_level() != self._level:
+            return
+        if exact or session.step > _STALE * self._step:
+            self.resume()
+            self.is_due, self._solved, self._step = False, [], session.step
+            self._solve()
+        elif not self._is_applied:
+            found = [(layer, heads.matrix_of(layer), new - old) for layer, old, new in self._solved]
+            self._solved = []
+            for layer, trained, correction in found:
+                self._apply(layer, trained + correction)
+
+    def _apply(self, layer: keras.Layer, solution: np.ndarray) -> None:
+        trained, self._is_applied = heads.matrix_of(layer), True
+        heads.assign(layer, solution)
+        self._solved.append((layer, trained, heads.matrix_of(layer)))
+
+    def _solve(self) -> None:
+        session = self.session
         _keras.take_state_back(session.model)
+        if soundness.ruined_weight(session.model):
+            return
         batch, _, stands_for = session.sample.sample()
         entries = encoding.entries(session.model, batches.shaped(session.model, batch.x))
         if entries is None or session.samples is None:
@@ -76,9 +105,7 @@ class Refit:
                 labels = Labels(batch.y[index], weights, session.shapes[index][-1])
                 solution = _Problem(session, index, layer).solve(entries, labels, self._blocks)
                 if solution is not None:
-                    trained = layer.get_weights()
-                    heads.assign(layer, solution)
-                    self._solved.append((layer, trained, layer.get_weights()))
+                    self._apply(layer, solution)
 
 
 @dataclass(frozen=True)

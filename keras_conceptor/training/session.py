@@ -57,14 +57,13 @@ class Session:
     @classmethod
     def of(cls, protection: Protection) -> Session:
         """To be called before training, while the model's variables can be read."""
-        session = protection.scratch.get("session")
+        session = protection.session
         if (
             session is None
             or session.notes is not protection.notes
             or session.key != _key(protection)
         ):
-            session = protection.scratch["session"] = cls(protection)
-            protection.scratch["settle"] = session.refit.settle
+            session = protection.session = cls(protection)
         session.refit.resume()
         # Replay shows what the allowance was for, as far as its samples are like real inputs.
         doubt = min(session.objective.memory.distance**2 / 2, 1) if session.objective.replay else 1
@@ -75,7 +74,7 @@ class Session:
     @property
     def old_weight(self) -> float:
         """What the old data counts, if the largest task counts 1."""
-        return self.objective.dial * self.notes.fading * self.mass
+        return self.objective.dial * self.protection.fading * self.mass
 
     @property
     def new_weight(self) -> float:
@@ -116,7 +115,7 @@ class Session:
         own = self.new_weight**tally.SIZE_POWER if self.old_weight else 1.0
         size = self.scale.of(self.tally) * self.tally.usual_weight
         replayed = self.old_weight * self.objective.replay_weight * (self.stream is not None)
-        scales = [self.notes.fading * size / (self.notes.unit or size), own, size * replayed]
+        scales = [self.protection.fading * size / (self.notes.unit or size), own, size * replayed]
         shared: dict[str, Any] = {"scales": np.array(scales, np.float32)}
         shared["outputs"] = [self._adjustments(index, own, replayed) for index in range(len(rows))]
         if self.stream is not None:

@@ -71,7 +71,7 @@ def _feeding(protection: Protection) -> contextlib.AbstractContextManager[None]:
         if force or model.train_function is None:
             make(force=True)
             model.train_function = backend.fed(
-                model, model.train_function, lambda data: protection.scratch["session"].feed(data)
+                model, model.train_function, lambda data: protection.session.feed(data)
             )
 
     return _keras.overriding(model, "make_train_function", make_fed)

@@ -28,7 +28,7 @@ def begin_task(
     if not is_under_way:
         protection.last_values()
         protection.trained = None
-        forget_data(protection)
+        protection.forget_data()
         with backend.variable_scope(model):
             if before.open is None or units is not None:
                 for layer in heads:
@@ -44,18 +44,6 @@ def begin_task(
         optimizers.clear_state(model)
         optimizers.prepare(model)
     return task
-
-
-def forget_data(protection: Protection) -> None:
-    """Drops the counts and the sample of the open task's data."""
-    protection.notes.tally = {}
-    for key in ("session", "settle"):
-        protection.scratch.pop(key, None)
-
-
-def settle(protection: Protection) -> None:
-    """Refits the last layer, if `train_on_batch` has left that to whoever looks at it next."""
-    protection.scratch.get("settle", lambda: None)()
 
 
 def refresh_sites(protection: Protection) -> None:
