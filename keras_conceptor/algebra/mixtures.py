@@ -187,7 +187,9 @@ def get_state(components: list[Component]) -> dict[str, np.ndarray]:
     counts = [pair for each in components for pair in (*each.tokens, *each.lengths)]
     if counts:
         state["ends"] = np.cumsum([len(values) for values, _ in counts])
-        state["values"] = np.concatenate([values for values, _ in counts]).astype(np.int32)
+        state["values"] = np.concatenate([values for values, _ in counts])
+        is_wide = np.abs(state["values"]).max() >= 2**31  # Raw ids, which an `IntegerLookup` reads.
+        state["values"] = state["values"].astype(np.int64 if is_wide else np.int32)
         state["rates"] = np.concatenate([rates for _, rates in counts]).astype(np.float32)
     return state
 
@@ -301,7 +303,7 @@ def _sentences(tokens: Counts, lengths: Counts, count: int, rng: np.random.Gener
     targets = np.minimum((slots + rng.random((count, 1))) / np.maximum(length, 1), 1 - 1e-6)
     found = np.searchsorted((edges + np.arange(len(orders))[:, None]).ravel(), targets + which)
     picks = tokens[0][orders.ravel()[found.clip(0, orders.size - 1)]]
-    return np.where(places < length, picks, 0).astype(np.int32)
+    return np.where(places < length, picks, 0)
 
 
 def _nearest_pair(group: list[Component]) -> tuple[float, int, int]:

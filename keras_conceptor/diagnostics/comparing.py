@@ -16,8 +16,8 @@ from keras_conceptor.observation.losses import OutputLoss
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.replay import answers, encoding
-from keras_conceptor.replay.memory import ReplayMemory
 from keras_conceptor.replay.answers import old_widths
+from keras_conceptor.replay.memory import ReplayMemory
 
 # Draws are made wider than those that training rehearses, which would flatter it.
 _SPREAD = 1.6

@@ -117,7 +117,10 @@ def _resize_units(model: keras.Model, layer: keras.Layer, entry: Change, size: i
     index = _index(np.arange(old), size)
     setattr(layer, _size_name(layer), size)
     _resize_weights(model, layer, _column_takes(layer, index, path.is_output, entry))
-    _resize_moments(layer, OUTPUT_SIDE, index, path.is_output)
+    # Replay and the refit keep a new class off old inputs. Without those, the penalty has to.
+    protection = Protection.peek(model)
+    is_replayed = protection is not None and bool(memory.ReplayMemory.of(protection).features)
+    _resize_moments(layer, OUTPUT_SIDE, index, path.is_output and not is_replayed)
     _resize_readers(model, path, size)
     if isinstance(layer, RidgeHead):
         layer.resize_sums()

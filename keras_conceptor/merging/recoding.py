@@ -39,6 +39,8 @@ def in_one_code(
 def _common(a: Code, b: Code) -> Code | None:
     """A code that holds whatever either does."""
     kinds = {a["kind"], b["kind"]}
+    if "fields" in kinds:
+        return a if a == b else None
     if "numbers" in kinds:
         floats = next(each for each in (a, b) if each["kind"] == "numbers")
         # What holds of one model's columns need not hold of another's.

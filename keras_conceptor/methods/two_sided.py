@@ -71,7 +71,7 @@ class TwoSidedRegularizer(base.Method):
         num_probes: int = 32,
         increment_regularizer: Any = None,
         *,
-        replay_weight: float = 0.2,
+        replay_weight: float = 0.3,
         refit: bool = True,
     ) -> None:
         super().__init__(l2, increment_regularizer)

@@ -88,7 +88,9 @@ def matrix_of(layer: Any, values: Any = None) -> np.ndarray:
         ops.convert_to_numpy(values[id(w)] if values else w) for w in _keras.own_weights(layer)
     )
     kernel = kernel.reshape(kernel.shape[-2:])
-    return np.vstack([kernel, bias[0] if bias else 0 * kernel[0]]).astype(np.result_type(kernel, np.float32))
+    return np.vstack([kernel, bias[0] if bias else 0 * kernel[0]]).astype(
+        np.result_type(kernel, np.float32)
+    )
 
 
 def assign(layer: Any, matrix: np.ndarray) -> None:

@@ -93,9 +93,10 @@ def choose(model: keras.Model, arrays: list[np.ndarray]) -> list[Code]:
     codes: list[Code] = []
     for array, layer in zip(arrays, layers, strict=True):
         code: Code = {"kind": "numbers", "shape": list(array.shape[1:]), "dtype": array.dtype.name}
-        if layer is not None and _keras.lookup_of(layer).output_mode != "int" and array.ndim == 2:
+        if layer is not None and _keras.lookup_of(layer).output_mode != "int":
             code |= {
                 "kind": "bag",
+                "places": array.shape[1] if array.ndim == 3 else 0,  # Of one-hot rows.
                 "lookup": tables.index(layer),
                 "value": float(array[array != 0].mean()),
             }
@@ -103,6 +104,9 @@ def choose(model: keras.Model, arrays: list[np.ndarray]) -> list[Code]:
             rows = array.reshape(len(array), -1)
             front = bool(np.sum(rows[:, 0] == 0) > np.sum(rows[:, -1] == 0))
             code |= {"kind": "tokens", "front": front, **_markers(_moved(rows, False))}
+            is_padded = np.mean(rows == 0) > 0.05 and np.array_equal(rows, _moved(rows, front))
+            if 1 < rows.shape[1] <= _MAX_FIELDS and not (is_padded or _varies_in_length(model)):
+                code = {"kind": "fields", "shape": code["shape"], "dtype": code["dtype"]}
         elif array.ndim <= 2:
             code["columns"] = columns.kinds_of(array.reshape(len(array), -1).astype(np.float32))
         elif maskings:
@@ -150,7 +154,10 @@ def make_valid(codes: list[Code], examples: Examples, rng: np.random.Generator) 
 
 def fits(codes: list[Code], arrays: list[np.ndarray]) -> bool:
     pairs = zip(codes, arrays, strict=False)
-    same = (code["kind"] != "numbers" or code["shape"] == list(x.shape[1:]) for code, x in pairs)
+    same = (
+        code["kind"] not in ("numbers", "fields") or code["shape"] == list(x.shape[1:])
+        for code, x in pairs
+    )
     return len(codes) == len(arrays) and all(same)
 
 
@@ -164,13 +171,17 @@ def encode(codes: list[Code], arrays: list[np.ndarray]) -> Examples:
                 numbers.append(
                     _is_real(array, code["padding"]).sum(axis=1, keepdims=True, dtype="f")
                 )
+        elif code["kind"] == "fields":
+            sequences += np.hsplit(rows.astype(np.int64) + 1, rows.shape[1])
+        elif code.get("places"):
+            sequences.append(array.argmax(axis=-1) + 1)
         elif code["kind"] == "bag":
             ids = np.where(rows != 0, np.arange(1, rows.shape[1] + 1, dtype=np.int32), 0)
             sequences.append(
                 -np.sort(-ids, axis=1)[:, : max(np.count_nonzero(rows, axis=1).max(), 1)]
             )
         elif code["kind"] == "tokens":
-            rows = (_moved(rows, False) if code.get("front") else rows).astype(np.int32)
+            rows = (_moved(rows, False) if code.get("front") else rows).astype(np.int64)
             if code["last"]:
                 rows = np.where(
                     np.arange(rows.shape[1]) == np.count_nonzero(rows, axis=1)[:, None] - 1, 0, rows
@@ -192,11 +203,15 @@ def decode(model: keras.Model, codes: list[Code], examples: Examples) -> list[np
                     code, rows.reshape(count, *code["shape"]), examples.numbers[:, start]
                 )
                 start += 1
+        elif code["kind"] == "fields":
+            rows = np.hstack([next(sequences) for _ in range(size)]) - 1
         elif code["kind"] == "bag":  # Its width follows the vocabulary.
             lookup = _keras.lookup_of(lookups(model)[code["lookup"]])
             width = lookup.max_tokens if lookup.pad_to_max_tokens else lookup.vocabulary_size()
-            rows = np.zeros((count, width + 1), np.float32)
-            rows[np.arange(count)[:, None], next(sequences)] = code["value"]
+            ids = next(sequences)
+            ids = ids.reshape(-1, 1) if code.get("places") else ids
+            rows = np.zeros((len(ids), width + 1), np.float32)
+            rows[np.arange(len(ids))[:, None], ids] = code["value"]
             rows = rows[:, 1:]
         elif code["kind"] == "tokens":
             first = np.full((count, int(bool(code["first"]))), code["first"])
@@ -206,7 +221,7 @@ def decode(model: keras.Model, codes: list[Code], examples: Examples) -> list[np
                     "last"
                 ]
             rows = _moved(rows, True) if code.get("front") else rows
-        shape = [-1] if code["kind"] == "bag" else code["shape"]
+        shape = [*code["shape"][:-1], -1] if code["kind"] == "bag" else code["shape"]
         arrays.append(
             None if rows is None else rows.reshape(count, *shape).astype(code["dtype"], copy=False)
         )
@@ -215,6 +230,10 @@ def decode(model: keras.Model, codes: list[Code], examples: Examples) -> list[np
             inside, outside = code["values"]
             arrays[index] = np.where(arrays[code["of"]] != 0, inside, outside).astype(code["dtype"])
     return arrays
+
+
+def _varies_in_length(model: keras.Model) -> bool:
+    return structure.has_graph(model) and any(None in each.shape[1:] for each in model.inputs)
 
 
 def _moved(rows: np.ndarray, to_the_end: bool) -> np.ndarray:

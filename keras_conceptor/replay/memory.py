@@ -189,11 +189,15 @@ def _size(state: State) -> int:
     return sum(each.nbytes for key, each in state.items() if not key.startswith("kept_"))
 
 
-def resize_features(protection: Protection, layer: keras.Layer, old: int, index: np.ndarray) -> None:
+def resize_features(
+    protection: Protection, layer: keras.Layer, old: int, index: np.ndarray
+) -> None:
     """Follows a layer's `old` inputs to new places, if it is the last before an output."""
     memory = ReplayMemory.of(protection)
     layers = answers.last_layers(protection) if memory.features else []
-    found = {k: x.take(index) for k, x in memory.features.items() if layers[k] is layer and x.dim >= old}
+    found = {
+        k: x.take(index) for k, x in memory.features.items() if layers[k] is layer and x.dim >= old
+    }
     if found:
         protection.summary = memory.replace(features={**memory.features, **found}).get_state()
 

@@ -14,8 +14,9 @@ from keras_conceptor.observation.losses import OutputLoss
 #: which is exact, a few epochs cannot learn it; at 0, many such updates wear old tasks away.
 SIZE_POWER = 0.5
 #: Old inputs are negatives for a new label by this power of the share of new rows that have one.
-#: Near 1, the rows were picked for those labels. Lower, old data probably had them too, unmarked.
-NEGATIVES_POWER = 4.0
+#: Near 1, the rows were picked for those labels; lower, they bring their own negatives. Old data
+#: may have had the labels too, unmarked, so even then it counts only this much.
+NEGATIVES_POWER, NEGATIVES_WEIGHT = 4.0, 0.25
 #: It takes this many labels of old classes to halve the trust in the old model's answers.
 PRIOR_LABELS = 100
 RP = 1
@@ -83,10 +84,9 @@ class Count:
 
     def negatives(self, loss: OutputLoss, old_width: int) -> np.ndarray:
         """For each class, what its target on an old input counts."""
-        weight = (
-            (self.novel / (self.total or 1)) ** NEGATIVES_POWER if loss.family == "sigmoid" else 1.0
-        )
-        return np.where(np.arange(len(self.sums)) < old_width, 1.0, weight)
+        weight = NEGATIVES_WEIGHT * (self.novel / (self.total or 1)) ** NEGATIVES_POWER
+        is_open = (np.arange(len(self.sums)) >= old_width) & (loss.family == "sigmoid")
+        return np.where(is_open, weight, 1.0)
 
 
 @dataclasses.dataclass

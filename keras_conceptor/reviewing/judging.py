@@ -10,11 +10,12 @@ from keras_conceptor.diagnostics import comparing, estimating
 from keras_conceptor.diagnostics.changes import Harm, Tally
 from keras_conceptor.diagnostics.comparing import Name
 from keras_conceptor.observation import losses
-from keras_conceptor.observation.batches import Batch, Reservoir
+from keras_conceptor.observation.batches import Batch
+from keras_conceptor.observation.sampling import Reservoir
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.replay import answers, encoding
-from keras_conceptor.replay.memory import ReplayMemory
 from keras_conceptor.replay.answers import old_widths
+from keras_conceptor.replay.memory import ReplayMemory
 from keras_conceptor.reviewing import inputs, labels, scoring
 from keras_conceptor.reviewing.labels import Finding
 from keras_conceptor.reviewing.report import Review
@@ -112,7 +113,7 @@ def judge(
     card = score(protection, sampled())
     if not sample.seen:
         raise ValueError("The new data has no examples.")
-    oddities, is_familiar = _compare_inputs(protection, memory, sample.sample())
+    oddities, is_familiar = _compare_inputs(protection, memory, sample.sample()[0])
     found = []
     names = list(comparing.names_of(protection.model, answers.losses_of(protection, 0)).values())
     for sheet in card.sheets.values():

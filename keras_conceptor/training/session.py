@@ -26,6 +26,7 @@ LAYERS_SHARE = 0.5
 #: The samples of a step, as a share of its batch, and the fewest.
 REPLAY_SHARE, MIN_REPLAY = 0.5, 8
 _SAMPLE_ROWS = 4096
+SURENESS = 1
 
 
 class Session:
@@ -194,7 +195,10 @@ class Session:
         is_old = np.arange(labels.width) < self.objective.old_widths[index]
         trust = np.float32(self.tally.counts[index].reliability(is_old - given["background"]))
         targets = trust * samples.targets_of(loss, scores, labels.width, None)
-        return {"targets": targets + (1 - trust) * given["background"], "weights": weights}
+        if loss.family == "softmax":
+            targets = targets**SURENESS * given["unmarked"]
+            targets += (1 - targets.sum(axis=-1, keepdims=True)) * given["background"]
+        return {"targets": targets, "weights": weights}
 
     def _count(self, batch: Batch, labels: list[Labels | None]) -> list[dict[str, np.ndarray]]:
         assert self.tally is not None
