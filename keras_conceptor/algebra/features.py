@@ -44,7 +44,7 @@ class Transport:
         source, target = root * (before - start), root * (after - end)
         gram = _shrunk(source.T @ source, max(SHRINKAGE / 3, len(start) * (shares @ shares) / 10))
         turn = np.eye(len(start)) + np.linalg.solve(gram, source.T @ (target - source))
-        noise = np.linalg.qr(target - source @ turn, "r")
+        noise = np.asarray(np.linalg.qr(target - source @ turn, "r"))
         return cls(*(each.astype(np.float32) for each in (turn, end - start @ turn, noise)))
 
     def __call__(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -66,9 +66,8 @@ class FeatureMixture:
         """Up to `most` components a class. `masses` is what each row counts."""
         components, rests = [], [rows[:0]]
         for each, members in mixtures.describe(Examples(rows, []), labels, masses, most, 0):
-            centred, axes = rows[members] - each.mean, np.linalg.qr(each.factor.T)[0]
             components.append(each)
-            rests.append(centred - centred @ axes @ axes.T)
+            rests.append(mixtures.rest_of(each, rows[members]))
         rest = np.vstack(rests).astype(np.float64)
         residual: Moment = Whole(rest.T @ rest / max(len(rest), 1))
         if (rank := len(rest) // mixtures.MIN_ROWS) < residual.rank:

@@ -97,6 +97,22 @@ def describe(
     return found
 
 
+def widened(found: list[tuple[Component, np.ndarray]], numbers: np.ndarray) -> list[Component]:
+    """Components with too few rows for a full rank borrow the main directions that all leave out."""
+    if not found or min(len(each.factor) for each, _ in found) == RANK:
+        return [each for each, _ in found]
+    rests = np.vstack([rest_of(each, numbers[rows[:256]]) for each, rows in found])
+    rank = min(RANK, len(rests) // MIN_ROWS)
+    shared = _leading(rests / len(rests) ** 0.5, rank, np.random.default_rng(0))
+    return [dataclasses.replace(x, factor=np.vstack([x.factor, shared])[:RANK]) for x, _ in found]
+
+
+def rest_of(component: Component, numbers: np.ndarray) -> np.ndarray:
+    """What the component's mean and directions leave of these rows."""
+    centred, axes = numbers - component.mean, np.linalg.qr(component.factor.T)[0]
+    return centred - centred @ axes @ axes.T
+
+
 def scaled(components: list[Component], factor: float) -> list[Component]:
     return [dataclasses.replace(each, mass=factor * each.mass) for each in components]
 

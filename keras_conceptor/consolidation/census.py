@@ -40,7 +40,8 @@ class Census:
         )
         live = [x for x in zip(observer.losses, *given, strict=True) if x[0].family != "none"]
         for index, (scores, mask, features) in enumerate(answers):
-            loss, labels = live[index][0], Labels.read(*live[index], scores.shape)
+            loss, y, weights = live[index]
+            labels = Labels.read(loss, y, weights, scores.shape)
             if labels is None or not _fit(labels, scores):
                 labels = Labels.predicted(loss, scores, batch.row_weights)
             labels = labels.masked(mask)

@@ -233,7 +233,7 @@ def _described(
         head,
     )
     components = [
-        dataclasses.replace(x, mean=x.mean * span, factor=x.factor * span) for x, _ in found
+        dataclasses.replace(x, mean=x.mean * span, factor=x.factor * span) for x in mixtures.widened(found, numbers)
     ]
     return ReplayMemory(codes, components, bounds)
 

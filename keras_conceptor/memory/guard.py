@@ -102,13 +102,14 @@ class Guard(keras.regularizers.Regularizer):
         return next((frozen for live, frozen in pairs if live is self.variable), None)
 
     def __call__(self, weight: Tensor) -> Tensor:
-        total = ops.zeros((), self.variable.dtype)
+        total = ops.zeros((), keras.config.floatx())  # That of the loss, whatever the policy.
         for site in self.sites:
             if site.carrier is self.variable:
                 total += ops.cast(site.keras_loss(), total.dtype)
         if self.own is not None:
             frozen = self.frozen
-            total += self.own(weight if frozen is None else ops.subtract(weight, frozen))
+            own = self.own(weight if frozen is None else ops.subtract(weight, frozen))
+            total += ops.cast(own, total.dtype)
         return total
 
     def constrain(self, weight: Tensor) -> Tensor:

@@ -110,6 +110,12 @@ class ReplayMemory:
         return cut.replace(components=components if mixtures.nbytes(components) <= size else [])
 
     @property
+    def doubt(self) -> float:
+        """How little the mixture's samples can stand for real inputs: near 0 for digits and short
+        texts, and 0.7 for photographs."""
+        return min(self.distance**2 / 2, 1.0) if self.components else 1.0
+
+    @property
     def masses(self) -> np.ndarray:
         return np.array([each.mass for each in self.components])
 

@@ -16,7 +16,7 @@ from keras_conceptor.protection.state import Protection
 from keras_conceptor.replay import answers, encoding, objective
 from keras_conceptor.replay.memory import SPREAD, ReplayMemory
 
-#: The share of replayed rows that are exemplars, if there is a mixture too.
+#: The least share of replayed rows that are exemplars, if any were kept.
 EXEMPLAR_SHARE = 0.25
 #: Under one softmax, the share of a target that is the sample's label. The rest is the old
 #: model's answer, whose errors would add up over many updates.
@@ -54,11 +54,10 @@ class Samples:
         memory, parts = self.memory, []
         rng = self.site.random_generator(3, index)
         if memory.kept is not None:
-            count = round(self.rows * (EXEMPLAR_SHARE if memory.components else 1))
+            count = round(self.rows * exemplar_share(memory))
             rows = np.resize(rng.permutation(len(memory.kept.marks)), count)
             parts.append((memory.kept.examples[rows], memory.kept.marks[rows, :2].astype(int)))
-        if memory.components:
-            count = self.rows - sum(len(x) for x, _ in parts)
+        if count := self.rows - sum(len(x) for x, _ in parts):
             parts.append(memory.draw(memory.masses, count, spread, rng))
         examples, marks = parts[0]
         if parts[1:]:
@@ -82,7 +81,7 @@ class SharedHead:
     def __init__(self, protection: Protection) -> None:
         self.losses = answers.live(protection, answers.losses_of(protection, 0))
         self.old_widths = answers.old_widths(protection)
-        self.key, self.fixed = ("shared", tuple(self.losses)), []
+        self.key, self.fixed = ("shared", tuple(self.losses)), list[np.ndarray]()
 
     def targets(self, block: Block) -> list[np.ndarray]:
         labels = [block.marks[:, 1], *[None] * len(self.losses)]
@@ -148,7 +147,7 @@ class Stream:
         self.samples, self.kind, self.size = samples, kind, min(size, samples.rows)
         self._ready: dict[int, Any] = {}
         memory = samples.memory
-        kept = [] if memory.kept is None else memory.kept.marks[:, 1]
+        kept = np.zeros(0) if memory.kept is None else memory.kept.marks[:, 1]
         self._labels = np.unique([*(each.label for each in memory.components), *kept]).astype(int)
 
     def covers(self, index: int, width: int) -> np.ndarray:
@@ -167,6 +166,10 @@ class Stream:
         rows = slice(place * self.size, (place + 1) * self.size)
         entries, targets = ([each[rows] for each in part] for part in self._ready[index])
         return entries, targets
+
+
+def exemplar_share(memory: ReplayMemory) -> float:
+    return 0.0 if memory.kept is None else max(EXEMPLAR_SHARE, memory.doubt)
 
 
 def targets_of(

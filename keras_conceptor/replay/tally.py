@@ -19,7 +19,6 @@ SIZE_POWER = 0.5
 NEGATIVES_POWER, NEGATIVES_WEIGHT = 4.0, 0.25
 #: It takes this many labels of old classes to halve the trust in the old model's answers.
 PRIOR_LABELS = 100
-RP = 1
 
 
 @dataclasses.dataclass
@@ -44,11 +43,8 @@ class Count:
 
     @classmethod
     def resumed(cls, saved: dict[str, Any], width: int) -> Count:
-        arrays = (
-            padded(saved.get(key, ()), width)
-            for key in ("sums", "marked", "squares", "hits", "claims")
-        )
-        return cls(*arrays, saved.get("total", 0.0), saved.get("novel", 0.0))
+        keys = ("sums", "marked", "squares", "hits", "claims")
+        return cls(**{**saved, **{key: padded(saved.get(key, ()), width) for key in keys}})
 
     def add(self, labels: Labels, old_width: int) -> None:
         sums = labels.sums()
@@ -68,7 +64,7 @@ class Count:
         """How right the old model is on this data, where the labels can tell: 1 if as it claims."""
         marked = self.marked * among * (self.claims > 0)
         precision = np.minimum(self.hits / np.maximum(self.claims, 1e-30), 1)
-        return float((marked @ precision + PRIOR_LABELS) / (marked.sum() + PRIOR_LABELS)) ** RP
+        return float((marked @ precision + PRIOR_LABELS) / (marked.sum() + PRIOR_LABELS))
 
     def to_json(self) -> dict[str, Any]:
         return {key: np.asarray(each).tolist() for key, each in vars(self).items()}

@@ -21,8 +21,6 @@ from keras_conceptor.replay import answers, encoding, refit, samples
 if TYPE_CHECKING:
     from keras_conceptor.training.session import Session
 
-#: The share of the old data that replayed samples stand for here. The stored features are the rest.
-SAMPLES_SHARE = 0.3
 # The rows of each kind: this many for each class, within these limits and this many numbers.
 _PER_CLASS, _FEWEST, _MOST, _FLOATS = 32, 4096, 16384, 2**23
 _BLOCKS = 2
@@ -196,11 +194,15 @@ class _Problem:
         targets = samples.targets_of(loss, scores, self.old_width, labels)
         features = features if transport is None else transport(features, self.rng)
         if replayed is not None:
+            exemplars = samples.exemplar_share(session.objective.memory)
             features, targets = (
                 np.vstack([features, replayed.after]),
                 np.vstack([targets, replayed.labels]),
             )
-            shares = np.append((1 - SAMPLES_SHARE) * shares, SAMPLES_SHARE * replayed.shares)
+            share = session.objective.replay_weight * (
+                1 - session.objective.memory.doubt * (1 - exemplars)
+            )
+            shares = np.append((1 - share) * shares, share * replayed.shares)
         among = session.tally.counts[self.index].negatives(loss, self.old_width)
         features, targets, shares = _filled(features, targets, shares)
         return refit.OldRows(features, targets, session.old_weight * shares, among)

@@ -26,7 +26,9 @@ LAYERS_SHARE = 0.5
 #: The samples of a step, as a share of its batch, and the fewest.
 REPLAY_SHARE, MIN_REPLAY = 0.5, 8
 _SAMPLE_ROWS = 4096
-SURENESS = 1
+#: Where the label is the background, the old model's probability of an unmarked class is raised to
+#: this power. Its unsure answers on new data are mostly wrong.
+SURENESS = 3
 
 
 class Session:
@@ -67,7 +69,7 @@ class Session:
             session = protection.session = cls(protection)
         session.refit.resume()
         # Replay shows what the allowance was for, as far as its samples are like real inputs.
-        doubt = min(session.objective.memory.distance**2 / 2, 1) if session.objective.replay else 1
+        doubt = session.objective.memory.doubt if session.objective.replay else 1.0
         for site in session.sites:
             site.strength.assign(doubt + (1 - doubt) * LAYERS_SHARE / site.allowance)
         return session
@@ -152,7 +154,10 @@ class Session:
         )
         parts = zip(self.scale.losses, *given, strict=True)
         live = [each for each in parts if each[0].family != "none"]
-        return [Labels.read(*each, shape) for each, shape in zip(live, self.shapes, strict=True)]
+        return [
+            Labels.read(loss, y, w, shape)
+            for (loss, y, w), shape in zip(live, self.shapes, strict=True)
+        ]
 
     def unmarked(self, index: int) -> dict[str, np.ndarray] | None:
         """Which old classes of an output count as not annotated, and which is the background.
@@ -192,11 +197,11 @@ class Session:
         weights = labels.weights
         if loss.family == "softmax":
             weights = weights * (labels.classes(loss) == given["background"].argmax())
-        is_old = np.arange(labels.width) < self.objective.old_widths[index]
-        trust = np.float32(self.tally.counts[index].reliability(is_old - given["background"]))
-        targets = trust * samples.targets_of(loss, scores, labels.width, None)
+        targets = samples.targets_of(loss, scores, labels.width, None)
         if loss.family == "softmax":
-            targets = targets**SURENESS * given["unmarked"]
+            is_old = np.arange(labels.width) < self.objective.old_widths[index]
+            trust = self.tally.counts[index].reliability(is_old - given["background"])
+            targets = (trust * targets) ** SURENESS * given["unmarked"]
             targets += (1 - targets.sum(axis=-1, keepdims=True)) * given["background"]
         return {"targets": targets, "weights": weights}
 
