@@ -4,6 +4,7 @@
 alone, so they work on formats 2 and 3: run this with an older release on the path to compare.
 """
 
+import argparse
 import collections
 import functools
 import io
@@ -17,17 +18,10 @@ import corpora
 import h5py
 import keras
 import numpy as np
-from absl import app, flags
 from keras import layers
 from scipy import stats
 
 import keras_conceptor as kc
-
-flags.DEFINE_string("data", ".", "The folder of the data sets.")
-flags.DEFINE_list("kinds", ["table", "texts", "images"], "What to audit.")
-flags.DEFINE_list("rows", ["1", "20", "200", "5000"], "The sizes of the audited task.")
-flags.DEFINE_string("json", None, "Where to write the figures.")
-FLAGS = flags.FLAGS
 
 Arrays = dict[str, np.ndarray]
 Data = tuple[np.ndarray, np.ndarray]
@@ -37,14 +31,14 @@ FIRST, MEMBERS, MOST_REPEATS = 2000, 100, 5
 PLANTED_VALUE, PLANTED_WORDS, WORDS = -8019.25, (2597, 2598, 2599), 2600
 
 
-def data_of(kind: str) -> Data:
+def data_of(root: str, kind: str) -> Data:
     if kind == "table":
-        data = corpora.gases(FLAGS.data, (1, 2, 3, 4, 5, 6, 8, 9), False)
+        data = corpora.gases(root, (1, 2, 3, 4, 5, 6, 8, 9), False)
     else:
         data = (
-            corpora.intents(FLAGS.data, False)
+            corpora.intents(root, False)
             if kind == "texts"
-            else corpora.images(FLAGS.data, "mnist", False)
+            else corpora.images(root, "mnist", False)
         )
     x, y = (
         np.concatenate([data.x_train[:9000], data.x_test]),
@@ -196,10 +190,15 @@ def audit(data: Data, rows: int, start: Callable[[], keras.Model]) -> dict[str, 
     return {"read back": sorted(leaks), "auc": {name: auc(each) for name, each in scores.items()}}
 
 
-def main(_: list[str]) -> None:
-    results = {}
-    for kind in FLAGS.kinds:
-        x, y = data_of(kind)
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default=".")
+    parser.add_argument("--kinds", nargs="+", default=["table", "texts", "images"])
+    parser.add_argument("--rows", nargs="+", type=int, default=[1, 20, 200, 5000])
+    parser.add_argument("--json", help="Where to write the figures.")
+    options, results = parser.parse_args(), {}
+    for kind in options.kinds:
+        x, y = data_of(options.data, kind)
         order = np.random.default_rng(0).permutation(len(x))
         x, y, classes = x[order], y[order], int(y.max()) + 1
         keras.utils.set_random_seed(0)
@@ -213,15 +212,15 @@ def main(_: list[str]) -> None:
 
         starts = {"update": model.get_weights(), "first task": blank}
         for stage, weights in starts.items():
-            for rows in map(int, FLAGS.rows):
+            for rows in options.rows:
                 found = audit(
                     (x, y), min(rows, len(x) - FIRST - 500), functools.partial(restored, weights)
                 )
                 results[f"{kind}, {stage}, {rows}"] = found
                 print(kind, stage, rows, json.dumps(found), flush=True)
-    if FLAGS.json:
-        Path(FLAGS.json).write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+    if options.json:
+        Path(options.json).write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":
-    app.run(main)
+    main()

@@ -42,7 +42,6 @@ def test_two_devices(folder):
 def test_new_classes_drift_and_undoing_on_two_devices_as_on_one_under_xla(folder):
     one, several = (dict(np.load(folder / f"{name}.npz")) for name in ("one", "several"))
     for seen in (one, several):
-        assert [seen.pop(f"{x}_rehearses") for x in ("classes", "limit", "features")] == list("oof")
         assert seen["stopped"] and seen["accuracy"] > 90 and seen["classes_penalty"].min() > 0
         assert_allclose(seen["rollback"], seen["start"], atol=0)
     for key, value in one.items():

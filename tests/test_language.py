@@ -13,6 +13,7 @@ from keras_conceptor import backend
 from keras_conceptor.methods import low_rank
 from keras_conceptor.observation import forward, sizes
 from keras_conceptor.protection import structure
+from keras_conceptor.protection.state import Protection
 
 # So many words that, as with a real vocabulary, only the layers' penalties protect the model.
 WORDS, LENGTH, WIDTH = 2100, 8, 16
@@ -116,7 +117,9 @@ def test_padding_changes_neither_the_memory_nor_the_balance(marked_by, unpadded)
     real = -np.take_along_axis(log_probabilities(model, x), y[..., None], -1)[:, :LENGTH].mean()
     weights = x["padding_mask"].astype("float32")
     logged = model.fit(x, y, sample_weight=weights, batch_size=128, verbose=0).history["loss"][0]
-    assert_allclose(np.array(site.strength), logged / real, rtol=1e-3)
+    session = Protection.of(model).session
+    scale = session.scale.of(session.tally) * session.tally.usual_weight / session.notes.unit
+    assert_allclose(scale, logged / real, rtol=1e-3)
 
 
 @pytest.mark.tensorflow_only

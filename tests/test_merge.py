@@ -89,9 +89,9 @@ def teams(tmp_path_factory):
 
 @pytest.mark.short
 def test_has_every_task_and_leaves_the_models_alone(teams):
-    _, a, b = teams
+    base, a, b = teams
     before = snapshot(a), snapshot(b)
-    merged = kc.merge([a, b])
+    merged = kc.merge([a, b], base=base)
     assert merged.task_names == ["base", "a", "b"] and merged.open_task is None
     assert [answers(merged, TASKS["a"][0], task).shape[1] for task in range(3)] == [3, 3, 4]
     assert min(score(merged, *TASKS[name], name) for name in merged.task_names) > 92
@@ -110,10 +110,10 @@ def test_has_every_task_and_leaves_the_models_alone(teams):
 
 def test_order_decides_only_the_numbers(teams):
     base, a, b = teams
-    one, other, x = kc.merge([a, b]), kc.merge([b, base, a, b]), TASKS["c"][0]
+    one, other, x = kc.merge([a, b], base=base), kc.merge([b, base, a, b]), TASKS["c"][0]
     assert other.task_names == ["base", "b", "a"]
     assert_allclose(answers(one, x), answers(other, x), atol=1e-4)
-    assert_same(values(one), values(kc.merge([b, a])))
+    assert_same(values(one), values(kc.merge([b, a], base=base)))
     for name in one.task_names:
         assert_allclose(answers(one, x, name), answers(other, x, name), atol=1e-4)
     assert_same(values(kc.merge([base, a])), values(a))
@@ -145,19 +145,23 @@ def moment_of(*inputs):
 def test_what_models_share_counts_once_in_any_family_tree(teams):
     base, a, b = teams
     x = {name: each for name, (each, _) in TASKS.items()}
-    assert_allclose(input_moment(kc.merge([a, b])), moment_of(x["base"], x["a"], x["b"]), 1e-3)
+    assert_allclose(
+        input_moment(kc.merge([a, b], base=base)), moment_of(x["base"], x["a"], x["b"]), 1e-3
+    )
     # Two share more than the third, and one of them has let that fade.
     cousins = [shown(copy_of(a), "c", decay=0.5), shown(copy_of(a), "d", -x["b"]), b]
     expected = moment_of(*x.values(), -x["b"])
-    for merged in (kc.merge(cousins), kc.merge([kc.merge(cousins[1:]), cousins[0]], base=base)):
+    for merged in (
+        kc.merge([*cousins, a], base=base),
+        kc.merge([kc.merge(cousins[1:], base=base), cousins[0], a], base=base),
+    ):
         assert sorted(merged.task_names) == ["a", "b", "base", "c", "d"]
         assert_allclose(input_moment(merged), expected, 1e-3)
 
 
 @pytest.mark.eager
 @pytest.mark.parametrize("budget_mb", shared_out([None, 0.001]))
-def test_a_large_base_is_given_or_estimated(budget_mb, monkeypatch):
-    monkeypatch.setattr(lineage, "MAX_BEFORE_BYTES", 0)
+def test_a_base_is_given_or_estimated(budget_mb):
     x = [TASKS["a"][0] * (np.arange(24) // 8 == part).astype("f4") for part in range(3)]
     base = shown(kc.protect(stock(), trained=False, budget_mb=budget_mb), "base", x[0])
     models = [shown(copy_of(base), name, each) for name, each in zip("ab", x[1:], strict=True)]
@@ -184,7 +188,7 @@ def test_a_file_of_the_first_release_is_a_base():
 
 
 @pytest.mark.eager
-def test_ridge_heads_give_the_solution_on_all_data(monkeypatch):
+def test_ridge_heads_give_the_solution_on_all_data():
     def solved(model, *names):
         for name in names:
             model.consolidate(*TASKS[name], verbose=0)
@@ -195,8 +199,7 @@ def test_ridge_heads_give_the_solution_on_all_data(monkeypatch):
     )
     expected = values(solved(copy_of(base), "a", "b", "c"))[0]
     models = [solved(copy_of(base), "a"), solved(copy_of(base), "b", "c")]
-    assert_allclose(values(kc.merge(models))[0], expected, atol=1e-6)
-    monkeypatch.setattr(lineage, "MAX_BEFORE_BYTES", 0)
+    assert_allclose(values(kc.merge(models, base=base))[0], expected, atol=1e-6)
     models = [solved(copy_of(base), name) for name in "abc"]
     assert_allclose(values(kc.merge(models, base=base))[0], expected, atol=1e-6)
     with pytest.warns(UserWarning, match="RidgeHead 'ridge'.*`base`"):
@@ -217,9 +220,9 @@ def test_random_features_find_their_ridge_for_all_data_and_take_more_classes():
 
     base = solved(start(), "base", offset=0)
     joint, *models = (solved(kc.add_classes(base, 2), *names) for names in ("ab", "a", "b"))
-    for merged in (kc.merge(models), kc.merge(models, base=base)):
-        assert merged.layers[0].chosen_l2 == pytest.approx(joint.layers[0].chosen_l2)
-        assert_allclose(values(merged)[0], values(joint)[0], atol=1e-6)
+    merged = kc.merge(models, base=base)
+    assert merged.layers[0].chosen_l2 == pytest.approx(joint.layers[0].chosen_l2)
+    assert_allclose(values(merged)[0], values(joint)[0], atol=1e-6)
     assert_allclose(values(solved(merged, "c"))[0], values(solved(joint, "c"))[0], atol=1e-6)
     wider = kc.merge([kc.add_classes(each, 1) for each in models], base=base)
     assert answers(wider, TASKS["a"][0]).shape[1] == 6
@@ -240,7 +243,7 @@ def test_classes_that_were_learned_apart_share_one_softmax(digits):
     held = digits.x_test.reshape(-1, 196)[digits.y_test < 6], digits.y_test[digits.y_test < 6]
     merged = kc.merge(models, base=base)
     assert score(merged, *held) > max(88, score(mean_of(models), *held) + 5)
-    assert_allclose(summary_of(merged).gaussians.counts.sum(), 3 * 640, rtol=0.02)
+    assert_allclose(summary_of(merged).counts[0], 0.5, rtol=0.3)
 
 
 @pytest.mark.jax_only

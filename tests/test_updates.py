@@ -1,17 +1,12 @@
 """One output for all: new classes, and many small updates, at the default setting."""
 
-import copy
-
 import keras
 import numpy as np
 import pytest
-from helpers import answers, fit, learn, logits_loss, mlp
+from helpers import answers, fit, logits_loss
 from keras import layers
 
 import keras_conceptor as kc
-from keras_conceptor.algebra import discriminant
-from keras_conceptor.observation import losses
-from keras_conceptor.replay import bank, catching_up, outputs, planning
 
 pytestmark = pytest.mark.jax_only
 
@@ -37,13 +32,11 @@ def seven_classes(digits):
     return learned(*old.train, 7)
 
 
-@pytest.mark.parametrize("case", ["added", "one_hot", "there_already", "few_old", "no_draws"])
-def test_new_classes_join_the_old_ones(case, digits, seven_classes, monkeypatch):
+@pytest.mark.parametrize("case", ["added", "one_hot", "there_already", "few_old"])
+def test_new_classes_join_the_old_ones(case, digits, seven_classes):
     data = digits.flat()
     old, new = kc.scenarios.split_by_class(data, [list(range(7)), [7, 8, 9]], relabel=False)
     (old_x, old_y), (x, y), y_test = old.train, new.train, data.y_test
-    if case == "no_draws":
-        monkeypatch.setattr(planning, "MAX_DISTANCE", 0)
     if case == "few_old":
         x, y = np.vstack([x, old_x[:20]]), np.concatenate([y, old_y[:20]])
     if case == "one_hot":
@@ -69,21 +62,6 @@ def test_new_classes_are_learned_at_a_rate_too_low_for_the_output_layer(digits, 
     before, model = score(seven_classes, *old.test), kc.add_classes(seven_classes, 2)
     model.compile(keras.optimizers.Adam(1e-5), logits_loss())
     fit(model, *new.train, 1, 64, class_weight={7: 1.0, 8: 2.0})
-    assert score(model, *new.test) < 20  # Weights of the user's own leave the layer to training.
-    fit(model, *new.train, 1, 64)
-    assert score(model, *old.test) > before - 10 and score(model, *new.test) > 75
-
-
-@pytest.mark.filterwarnings("ignore::keras_conceptor.DriftWarning")
-def test_a_layer_that_has_not_learned_is_solved_whatever_a_discriminant_says(
-    digits, seven_classes, monkeypatch
-):
-    monkeypatch.setattr(catching_up, "_lags", lambda *_: False)
-    monkeypatch.setattr(discriminant, "balancing", lambda *_: 0)
-    old, new = kc.scenarios.split_by_class(digits.flat(), [list(range(7)), [7, 8]], relabel=False)
-    before, model = score(seven_classes, *old.test), kc.add_classes(seven_classes, 2)
-    model.compile(keras.optimizers.Adam(1e-5), logits_loss())
-    fit(model, *new.train, 1, 64)
     assert score(model, *old.test) > before - 10 and score(model, *new.test) > 75
 
 
@@ -105,34 +83,12 @@ def test_the_last_step_does_not_tip_the_balance_to_the_new_classes(digits, seven
     assert score(model, *old.test) > before - 6 and score(model, *new.test) > 80
 
 
-def test_balancing_finds_the_offsets_of_true_log_odds_and_leaves_absent_classes():
-    rng, offsets = np.random.default_rng(0), np.array([2.0, -1.0, 0.0, -20.0])
-    labels, means = np.arange(30_000) % 3, np.eye(4, 3)
-    x = means[labels] + rng.normal(size=(len(labels), 3))
-    weights = np.array([1.0, 1.0, 3.0])[labels]
-    found = discriminant.balancing(x @ means.T + offsets, labels, weights)
-    assert (found + offsets)[1:3] - (found + offsets)[0] == pytest.approx([0, np.log(3)], abs=0.05)
-    assert found[3] == 0
-
-
-@pytest.mark.filterwarnings("ignore::keras_conceptor.DriftWarning")
-def test_fit_warns_if_the_budget_had_no_room_for_the_old_classes(monkeypatch):
-    monkeypatch.setattr(planning, "MAX_DISTANCE", -1)
-    x, y = curve(0, 64)[0], np.arange(64) % 2
-    stack = [keras.Input((2,)), layers.Dense(64, "relu"), layers.Dense(2)]
-    model = kc.protect(keras.Sequential(stack), total_mb=0.1)
-    model.compile("adam", logits_loss())
-    model.consolidate(x, y, verbose=0)
-    with pytest.warns(UserWarning, match="not be kept in balance.*total_mb"):
-        fit(kc.add_classes(model, 1), x, 0 * y + 2, 1)
-
-
 def test_a_new_label_among_labels_that_do_not_exclude_each_other(digits):
     data = digits.flat()
     old, new = kc.scenarios.split_by_class(data, [list(range(4)), [4]], relabel=False)
     model = learned(old.train[0], np.eye(4)[old.train[1]], 4, "sigmoid", "binary_crossentropy")
     before = score(model, *old.test)
-    model = kc.add_classes(model, 1)
+    model = kc.add_classes(model, 1, old_labelled=True)
     fit(model, new.train[0], np.eye(5)[new.train[1]], 12, 64)
     assert score(model, *old.test) > before - 6 and score(model, *new.test) > 80
 
@@ -152,71 +108,34 @@ def test_small_updates_do_not_wear_the_first_task_away(updates, size, epochs, le
     assert score(model, *old.test) > before - 2 and score(model, *new.test) > least
 
 
-@pytest.mark.parametrize(("rows", "weighted"), [(30, False), (30, True), (2000, False)])
-def test_the_draws_of_a_small_update_learn_their_labels(
-    rows, weighted, digits, seven_classes, monkeypatch
-):
-    (data,) = kc.scenarios.split_by_class(digits.flat(), [list(range(7))], relabel=False)
-    (x, y), model = (each[:rows] for each in data.train), copy.deepcopy(seven_classes)
-    taught, plan = [], outputs.for_shared_head
-    monkeypatch.setattr(
-        outputs, "for_shared_head", lambda *given: taught.append(given[-1]) or plan(*given)
-    )
-    fit(model, x, y, 1, 64, sample_weight=np.ones(rows) if weighted else None)
-    assert [each is not None for each in taught] == [rows == 30 and not weighted]
-
-
-@pytest.mark.filterwarnings("ignore::keras_conceptor.DriftWarning")
-@pytest.mark.parametrize(("is_soft", "added"), [(False, 0), (True, 0), (False, 3)])
-def test_on_faithful_draws_the_noise_of_the_last_steps_is_solved_away(is_soft, added):
-    rng, y = np.random.default_rng(0), np.arange(600) % 3
-    old, new = rng.normal(0, 1, (2, 3, 196))[:, y] + rng.normal(0, 0.05, (2, 600, 196))
-    model = learned(old, np.eye(3)[y], 3, "softmax", "categorical_crossentropy")
-    model = kc.add_classes(model, added) if added else model
-    last, epochs = model.layers[-2], 4 if added else 1
-
-    class Stumble(keras.callbacks.Callback):
-        """Mixes up the first three classes at the last step."""
-
-        steps = 0
-
-        def on_train_batch_end(self, batch, logs=None):
-            self.steps += 1
-            if self.steps == 10 * epochs and self.model is not None:
-                last.kernel.assign(np.array(last.kernel)[:, [2, 0, 1, *range(3, 3 + added)]])
-
-    targets = np.eye(3 + added)[y + added]
-    fit(model, new, targets * 0.7 + 0.1 if is_soft else targets, epochs, 64, callbacks=[Stumble()])
-    assert (min(score(model, old, y), score(model, new, y + added)) > 99) != is_soft
-
-
 def curve(start, rows=512):
     x = np.random.default_rng(start).uniform(start, start + 1, (rows, 2)).astype("float32")
     return x, np.sin(2 * x[:, :1]) + x[:, 1:]
 
 
-def updated_curve(data, **options):
+def updated_curve(data, loss="mse", method=None, **options):
     """The last steps at this rate are far from the optimum."""
     stack = [keras.Input((2,)), layers.Dense(24, "tanh"), layers.Dense(1)]
-    model = kc.protect(keras.Sequential(stack), trained=False)
-    model.compile(keras.optimizers.Adam(0.03), "mse")
+    model = kc.protect(keras.Sequential(stack), method, trained=False)
+    model.compile(keras.optimizers.Adam(0.03), loss)
     fit(model, *curve(0), 20, 64)
     model.consolidate(curve(0)[0], verbose=0)
     before = answers(model, curve(0)[0])
-    model.compile(keras.optimizers.Adam(0.1), "mse")
+    model.compile(keras.optimizers.Adam(0.1), loss)
     logs = fit(model, *data, 8, 64, **options)
     return model, logs, np.mean((answers(model, curve(0)[0]) - before) ** 2)
 
 
 @pytest.mark.filterwarnings("ignore::keras_conceptor.DriftWarning")
-def test_a_regression_ends_at_the_best_output_layer_for_old_and_new(monkeypatch):
-    model, logs, change = updated_curve(curve(1), validation_data=curve(1))
-    error = np.mean((answers(model, curve(1)[0]) - curve(1)[1]) ** 2)
-    assert logs["val_loss"][-1] == pytest.approx(error, rel=1e-3)
-    monkeypatch.setattr(planning, "_least_squares", lambda *_: [])
-    keras.utils.set_random_seed(0)
-    _, logs, unsolved = updated_curve(curve(1), validation_data=curve(1))
-    assert change + error < 0.5 * (unsolved + logs["val_loss"][-1])
+@pytest.mark.parametrize("loss", ["mse", "huber"])
+def test_a_regression_ends_at_the_best_output_layer_for_old_and_new(loss):
+    def errors(method):
+        keras.utils.set_random_seed(0)
+        model, logs, change = updated_curve(curve(1), loss, method, validation_data=curve(1))
+        assert logs["val_loss"][-1] == pytest.approx(model.evaluate(*curve(1), verbose=0), rel=1e-3)
+        return change + np.mean((answers(model, curve(1)[0]) - curve(1)[1]) ** 2)
+
+    assert errors(None) < 0.5 * errors(kc.TwoSidedRegularizer(refit=False))
 
 
 @pytest.mark.filterwarnings("ignore::keras_conceptor.DriftWarning")
@@ -226,39 +145,143 @@ def test_rows_that_are_split_off_for_validation_teach_nothing():
     assert np.abs(answers(model, x) - y).mean() < 0.5 and logs["val_loss"][-1] > 90
 
 
-@pytest.mark.parametrize(
-    ("loss", "expected"),
-    [
-        ("mse", True),
-        (lambda y, z: 7 * keras.ops.sum((y - z) ** 2, axis=-1), True),
-        ("mae", False),
-        ("huber", False),
-        (lambda y, z: keras.ops.mean((y - z) ** 2 * np.float32([1, 9]), axis=-1), False),
-    ],
-)
-def test_only_squared_error_is_solved(loss, expected):
-    model = keras.Sequential([keras.Input((2,)), layers.Dense(2)])
-    model.compile("sgd", loss)
-    assert losses.is_squared_error(model, curve(0)[0]) is expected
+CENTRES = 4.5 * np.eye(5, 8)
 
 
-@pytest.mark.parametrize(
-    "change", ["none", "shuffled pixels", "shifted", "scaled", "other classes", "few", "old head"]
-)
-def test_a_new_head_on_the_same_inputs_rehearses_those(digits, change, monkeypatch):
-    data, order = digits.flat(), np.random.default_rng(0).permutation(len(digits.y_train))
-    x, y = (data.x_train - data.x_train.mean(axis=0))[order], data.y_train[order]
-    model = mlp(widths=(16,), dim=196, classes=2)
-    learn(model, x[::2], y[::2] % 2, batch_size=500)
-    rows = {"other classes": y < 5, "few": np.arange(len(y)) < 200}.get(change, slice(1, None, 2))
-    changed = {"shuffled pixels": np.roll(x, 50, axis=1), "shifted": x + 0.1, "scaled": 2 * x}
-    new = changed.get(change, x)[rows].astype(np.float32)
+def blobs(classes, rows=400, seed=1):
+    rng = np.random.default_rng(seed)
+    y = rng.choice(classes, rows)
+    return (CENTRES[y] + rng.normal(size=(rows, 8))).astype("float32"), y
 
-    rehearsed, fill = [], bank.Rehearsal.fill
-    monkeypatch.setattr(
-        bank.Rehearsal, "fill", lambda it, *given: (rehearsed.extend(given[0][0]), fill(it, *given))
+
+def consolidated(model, loss, x, y, epochs=10, rate=0.02):
+    model = kc.protect(keras.Sequential(model) if isinstance(model, list) else model, trained=False)
+    model.compile(keras.optimizers.Adam(rate), loss)
+    fit(model, x, y, epochs, 100)
+    model.consolidate(x, y, verbose=0)
+    return model
+
+
+def test_probabilities_follow_how_common_each_class_is():
+    """The classes have the same inputs, so only their counts can tell them apart."""
+    x = blobs([0], 1000)[0]
+    model = consolidated(
+        [keras.Input((8,)), layers.Dense(2)], logits_loss(), x[:800], 1 * (np.arange(800) % 4 == 0)
     )
-    model.begin_task(0 if change == "old head" else None)
-    fit(model, new, (y[rows] > 2).astype(int), batch_size=500)
-    real = {row.tobytes() for row in new}
-    assert any(row.tobytes() in real for row in rehearsed) == (change == "none")
+    model = kc.add_classes(model, 1)
+    fit(model, x[800:], np.full(200, 2), 10, 100)
+    assert np.mean(keras.ops.softmax(model(x)), axis=0) == pytest.approx([0.6, 0.2, 0.2], abs=0.04)
+
+
+def test_a_class_of_four_rows_outlasts_the_next_update():
+    model = consolidated(
+        [keras.Input((8,)), layers.Dense(3)], logits_loss(), *blobs([0, 1, 2], 100), 60
+    )
+    for label, rows in ((3, 4), (4, 40)):
+        model = kc.add_classes(model, 1)
+        fit(model, *blobs([label], rows), 10)
+        model.consolidate(*blobs([label], rows), verbose=0)
+    assert (
+        score(model, *blobs([3], seed=2)) > 80 and score(model, *blobs([0, 1, 2, 4], seed=2)) > 95
+    )
+
+
+def test_the_classes_are_still_known_after_grow():
+    stack = [keras.Input((8,)), layers.Dense(12, "relu", name="hidden"), layers.Dense(3)]
+    model = kc.add_classes(
+        kc.grow(consolidated(stack, logits_loss(), *blobs([0, 1, 2])), "hidden", 4), 2
+    )
+    model.compile(keras.optimizers.Adam(1e-5), logits_loss())
+    fit(model, *blobs([3, 4]), 1, 100)
+    assert score(model, *blobs(range(5), seed=2)) > 88
+
+
+@pytest.mark.parametrize("how", ["frozen", "constrained", "turned off"])
+def test_the_refit_leaves_some_layers_alone(how):
+    limit = keras.constraints.MaxNorm(9) if how == "constrained" else None
+    stack = [
+        keras.Input((8,)),
+        layers.Dense(8),
+        layers.Dense(3, kernel_constraint=limit, name="out"),
+    ]
+    model = kc.protect(keras.Sequential(stack), kc.TwoSidedRegularizer(refit=how != "turned off"))
+    model.compile(keras.optimizers.SGD(0.0), logits_loss())
+    model.consolidate(*blobs([0, 1]), verbose=0)
+    model.get_layer("out").trainable, before = how != "frozen", answers(model, CENTRES)
+    fit(model, *blobs([2], 100), 1, 100)
+    assert answers(model, CENTRES) == pytest.approx(before, abs=1e-5)
+
+
+def test_a_class_and_a_box():
+    def targets(x, y):
+        return {"kind": y, "box": x[:, :2] / 2}
+
+    inputs, old, new = keras.Input((8,)), blobs([0, 1, 2]), blobs([3, 4])
+    hidden = layers.Dense(24, "relu")(inputs)
+    outputs = {"box": layers.Dense(2)(hidden), "kind": layers.Dense(3)(hidden)}
+    losses = {"box": "mse", "kind": logits_loss()}
+    model = consolidated(keras.Model(inputs, outputs), losses, old[0], targets(*old), 20)
+    model = kc.add_classes(model, 2, "kind")
+    fit(model, new[0], targets(*new), 10, 100)
+    x, y = blobs(range(5), seed=2)
+    found = answers(model, x)
+    assert np.mean(found["kind"].argmax(1) == y) > 0.95
+    assert np.mean((found["box"] - x[:, :2] / 2) ** 2) < 0.1 * x[:, :2].var() / 4
+
+
+def tagged(count, kinds, marked):
+    """Words from 30 on are names, ten to a kind. Kinds that are not `marked` are tagged 0."""
+    rng = np.random.default_rng(count)
+    x, is_name = rng.integers(1, 30, (count, 20)), rng.random((count, 20)) < 0.3
+    x[is_name] = rng.integers(30, 30 + 10 * kinds, is_name.sum())
+    x *= np.arange(20) < rng.integers(5, 21, (count, 1))
+    y = np.where(x >= 30, (x - 20) // 10, 0)
+    return x, np.where(np.isin(y, marked), y, 0)
+
+
+@pytest.mark.filterwarnings("ignore::keras_conceptor.DriftWarning")
+@pytest.mark.parametrize("old_labelled", [False, True])
+@pytest.mark.parametrize("kind", ["tags", "labels"])
+def test_old_classes_that_new_data_never_marks(kind, old_labelled):
+    """They are kept, unless the user says that they are really absent."""
+
+    def data(count, kinds, marked):
+        x, y = tagged(count, kinds, marked)
+        return (
+            (x, y)
+            if kind == "tags"
+            else (x[:, :4], 1.0 * (y[:, :4, None] == np.arange(1, kinds + 1)).any(1))
+        )
+
+    stack = [
+        keras.Input((20 if kind == "tags" else 4,), dtype="int32"),
+        layers.Embedding(60, 8, mask_zero=True),
+    ]
+    if kind == "tags":
+        stack, loss = [*stack, layers.Dense(3, "softmax")], "sparse_categorical_crossentropy"
+    else:
+        stack, loss = [*stack, layers.GlobalAveragePooling1D(), layers.Dense(2, "sigmoid")], "bce"
+    model = consolidated(stack, loss, *data(400, 2, [1, 2]), 25, 0.05)
+    model = kc.add_classes(model, 1, old_labelled=old_labelled)
+    fit(model, *data(500, 3, [3]), 15, 100)
+    x, y = data(300, 3, [1, 2, 3])
+    said = answers(model, x)
+    said, y = (
+        (np.eye(4)[each][..., 1:] for each in (said.argmax(-1), y)) if kind == "tags" else (said, y)
+    )
+    found = np.sum((said > 0.5) * y, axis=tuple(range(y.ndim - 1))) / y.sum(
+        axis=tuple(range(y.ndim - 1))
+    )
+    assert found[2] > 0.9 and (found[:2].min() > 0.9) != old_labelled
+
+
+def test_labels_that_number_new_classes_from_zero_are_refused():
+    model = consolidated([keras.Input((8,)), layers.Dense(3)], logits_loss(), *blobs([0, 1, 2]), 1)
+    model, (x, y) = kc.add_classes(model, 2), blobs([3, 4], 64)
+    before = answers(model, x)
+    for data in ((x, y - 3), (iter([(x, y - 3)] * 2).__iter__(), None)):
+        with pytest.raises(ValueError, match="Add 3 to the labels"):
+            model.fit(
+                data[0] if data[1] is not None else (each for each in data[0]), data[1], verbose=0
+            )
+        assert np.array_equal(answers(model, x), before)

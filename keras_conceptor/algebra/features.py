@@ -150,6 +150,7 @@ class FeatureMixture:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Rows, labels, and weights that add up to 1. Light components get more than their share."""
         masses = np.array([each.mass for each in self.components]) + 1e-30
+        count = max(count, 3 * len(masses))  # So that none is missed.
         odds = masses / masses.sum() + 1 / len(masses)
         examples, source = mixtures.draw(self.components, odds, count, 1.0, rng)
         residual = self.residual.factored().astype(np.float32)

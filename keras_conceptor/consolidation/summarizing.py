@@ -169,8 +169,8 @@ def _moves(
     outputs = keras.tree.flatten(keras.saving.deserialize_keras_object(protection.notes.outputs))
     floats = sum(math.prod(each.shape[1:]) for each in outputs)
     source = samples.Samples(protection, memory, answers.last_state(protection), floats)
-    parts = [source.spare_block(index).entries for index in range(2 * source.exist)]
-    for start in range(0, min(len(entries[0]), 4 * source.rows), source.rows) if entries else ():
+    parts = [block.entries for block in source.spare_blocks()]
+    for start in range(0, min(len(entries[0]), 2 * _TRIAL_ROWS), source.rows) if entries else ():
         parts.append([each[start : start + source.rows] for each in entries or ()])
     rng, found = np.random.default_rng(0), dict[int, list[Any]]()
     losses = answers.live(protection, answers.losses_of(protection, 0))
@@ -233,7 +233,8 @@ def _described(
         head,
     )
     components = [
-        dataclasses.replace(x, mean=x.mean * span, factor=x.factor * span) for x in mixtures.widened(found, numbers)
+        dataclasses.replace(x, mean=x.mean * span, factor=x.factor * span)
+        for x in mixtures.widened(found, numbers)
     ]
     return ReplayMemory(codes, components, bounds)
 

@@ -14,6 +14,7 @@ from keras_conceptor.memory.site import Site
 from keras_conceptor.protection import freezing, structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.replay import memory
+from keras_conceptor.training.objective import Objective
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,10 @@ class Summary(_display.Tabular, list[LayerStatus]):
     Attributes:
         examples: How many of the user's examples the model holds.
         size_mb: The size of all that is stored about finished tasks, those examples aside.
+        plan: What the next `fit` will do to keep finished tasks.
     """
 
-    examples, size_mb = 0, 0.0
+    examples, size_mb, plan = 0, 0.0, ""
 
     def cells(self) -> _display.Cells:
         rows = [
@@ -47,7 +49,7 @@ class Summary(_display.Tabular, list[LayerStatus]):
 
     def caption(self) -> str:
         held = f"{self.examples:,} of your examples" if self.examples else "no examples"
-        return f"The memory takes {self.size_mb:.1f} MiB in all. The model holds {held}."
+        return f"The memory takes {self.size_mb:.1f} MiB in all. The model holds {held}. {self.plan}".rstrip()
 
 
 def summary(model: keras.Model) -> Summary:
@@ -83,12 +85,25 @@ def summary(model: keras.Model) -> Summary:
         add(
             ridge,
             "head",
-            "solved from all tasks",
+            "solved from all tasks, of which it keeps exact sums",
             sum(x.nbytes for x in ridge.get_state().values()),
         )
     rows.examples = memory.kept_count(protection)
     rows.size_mb = sum(x.size_mb for x in rows) + memory.stored_bytes(protection) / 2**20
+    rows.plan = _plan(protection) if protection.progress.finished and groups else ""
     return rows
+
+
+def _plan(protection: Protection) -> str:
+    objective = Objective(protection)
+    terms = ["the layers' penalties"]
+    if objective.replay is not None:
+        terms.append(f"replay at a weight of {objective.replay_weight:g}")
+    if any(loss.of_classes and loss.aligned for loss in objective.losses):
+        terms.append("a shift of the logits by class counts")
+    if layers := objective.solvable_layers():
+        terms.append("a refit of " + " and ".join(f"'{each.name}'" for each in layers.values()))
+    return f"`fit` will use {', '.join(terms)}."
 
 
 def _describe(sites: list[Site]) -> str:
@@ -96,4 +111,5 @@ def _describe(sites: list[Site]) -> str:
     cut = [(s, name) for s in matrices for name in s.method.needs if not s.is_whole(name)]
     is_diagonal = all(site.layouts[name].rank == 0 for site, name in cut)
     form = "full" if matrices and not cut else "diagonal" if is_diagonal else "low-rank"
-    return f"{type(sites[0].method).__name__}, {form} memory"
+    exact = "" if sites[0].method.weighs_by_loss else " of exact sums"
+    return f"{type(sites[0].method).__name__}, {form} memory{exact}"

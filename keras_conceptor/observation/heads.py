@@ -15,8 +15,8 @@ from keras_conceptor._keras import Tensor
 from keras_conceptor.observation.losses import OutputLoss
 from keras_conceptor.protection import structure
 
-#: A head of more inputs than this is not refitted: the work grows with their cube.
-MAX_FEATURES = 4096
+#: A layer of more inputs or outputs than this is not refitted: the work grows with their square.
+MAX_WIDTH = 4096
 _LINEAR = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D)
 
 
@@ -39,7 +39,10 @@ def _last_in(owner: keras.Layer) -> keras.Layer | None:
     for site in structure.matrices_of(owner)[-1:]:
         layer, linear = site.layer, site.linear
         if isinstance(layer, _LINEAR) and not (linear.adapter or linear.groups):
-            if linear.input_dim == linear.kernel.shape[-2] <= MAX_FEATURES:
+            if (
+                linear.input_dim == linear.kernel.shape[-2]
+                and max(linear.kernel.shape) <= MAX_WIDTH
+            ):
                 return layer
     return None
 

@@ -38,10 +38,10 @@ class Labels:
             y = y[..., 0].astype(np.int64)
             counts *= (y >= 0) & (y != loss.ignored)
             y = np.where(counts > 0, y, 0)
-        elif y.shape[-1] != width:
-            return None
         else:
             y = y.astype(np.float32)
+            if y.shape[-1] != width or (loss.of_classes and not np.all((y >= 0) & (y <= 1))):
+                return None  # A loss of the user's own may take other values as marks.
         if weights is not None:
             weights = weights.mean(axis=tuple(range(counts.ndim, weights.ndim)), dtype=np.float32)
             counts *= weights.reshape(weights.shape + (1,) * (counts.ndim - weights.ndim))

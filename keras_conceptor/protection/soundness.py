@@ -10,6 +10,7 @@ from keras import ops
 from keras_conceptor import _keras, backend
 from keras_conceptor.memory import guard
 from keras_conceptor.protection import optimizers, structure
+from keras_conceptor.protection.state import Protection
 
 
 def ruined_weight(model: keras.Model) -> str | None:
@@ -64,6 +65,7 @@ class Lifeline:
             metric.assign(ops.zeros(metric.shape, metric.dtype))
         if self.trains:
             optimizers.clear_state(self.model)
+            Protection.of(self.model).forget_data()  # It may be what ruined the weights.
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:

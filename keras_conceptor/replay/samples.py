@@ -23,6 +23,7 @@ EXEMPLAR_SHARE = 0.25
 LABEL_SHARE = 0.5
 # The rows and the numbers of one block. Blocks that are small enough to keep come round again.
 _BLOCK_ROWS, _BLOCK_FLOATS, _BLOCKS, _KEPT_FLOATS = 1024, 2**21, 32, 2**25
+_SPARE_ROWS, _SPARE_BLOCKS = 2048, 8
 
 
 @dataclass(frozen=True)
@@ -67,9 +68,10 @@ class Samples:
         entries = encoding.decode(self.protection.model, memory.codes, examples)
         return Block(entries, self.answer(entries, self.teacher), marks)
 
-    def spare_block(self, index: int) -> Block:
-        """One that no step replays, as wide as the examples were."""
-        return self.block(2**20 + index, 1.0)
+    def spare_blocks(self) -> list[Block]:
+        """Some that no step replays, as wide as the examples were."""
+        count = min(_SPARE_ROWS // self.rows, _SPARE_BLOCKS) if self.exist else 0
+        return [self.block(2**20 + index, 1.0) for index in range(count)]
 
     def answer(self, entries: list[np.ndarray], weights: Any = False) -> answers.Answers:
         return answers.find(self.protection, entries, weights, min(self.rows, 256))

@@ -140,7 +140,6 @@ class _Sessions(keras.callbacks.Callback):
             self.session.end_epoch()
         except ValueError:
             self.lifeline.restore()
-            self.protection.forget_data()
             raise
         if self.is_watched:
             self.protection.settle()

@@ -13,10 +13,10 @@ from keras import ops
 from keras_conceptor import _keras, backend
 from keras_conceptor._keras import Tensor
 from keras_conceptor.memory import guard
-from keras_conceptor.observation import curvature, forward
+from keras_conceptor.observation import curvature, forward, losses
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.replay import answers, objective, samples
+from keras_conceptor.replay import answers, objective, refit, samples
 from keras_conceptor.replay.memory import ReplayMemory
 
 
@@ -58,6 +58,20 @@ class Objective:
         norms = structure.layers_of(model, keras.layers.BatchNormalization)
         self.trains = not any(each.trainable for each in norms)
         self.key = (self.replay and self.replay.key, self.losses, self.trains)
+
+    def solvable_layers(self) -> dict[int, keras.Layer]:
+        """By output, the last layers that are to be refitted."""
+        model = self.protection.model
+        is_known = losses.has_compiled_loss(model) and not losses.has_own_step(model)
+        found = (
+            answers.last_layers(self.protection) if self.refits and self.losses and is_known else []
+        )
+        return {
+            index: layer
+            for index, layer in enumerate(found)
+            if layer is not None and found.count(layer) == 1
+            if refit.is_free(layer) and self.losses[index].aligned
+        }
 
     def replay_loss(self) -> Tensor:
         step, model = guard.current_step.get(), self.protection.model

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 
 # The rows of each kind: this many for each class, within these limits and this many numbers.
 _PER_CLASS, _FEWEST, _MOST, _FLOATS = 32, 4096, 16384, 2**23
-_BLOCKS = 2
 # A correction serves until the number of steps has grown by this factor.
 _STALE = 1.25
 
@@ -39,15 +38,7 @@ class Refit:
     """
 
     def __init__(self, session: Session) -> None:
-        self.session, model, objective = session, session.model, session.objective
-        is_known = losses.has_compiled_loss(model) and not losses.has_own_step(model)
-        can_solve = objective.refits and objective.losses and is_known
-        found = answers.last_layers(session.protection) if can_solve else []
-        self.layers = {
-            index: layer
-            for index, layer in enumerate(found)
-            if layer is not None and refit.is_free(layer) and found.count(layer) == 1
-        }
+        self.session, self.layers = session, session.objective.solvable_layers()
         self.is_due = self._is_applied = False
         self._step, self._level = 0, backend.trace_level()
         #: Each layer with its matrix as it was trained, and as it was solved.
@@ -67,7 +58,7 @@ class Refit:
     def settle(self, exact: bool = True) -> None:
         """Unless `exact`, a loop that looks after every batch mostly gets the last correction."""
         session, protection = self.session, self.session.protection
-        if not (self.is_due and session.sample.held and session.old_weight):
+        if not (self.is_due and self.layers and session.sample.held and session.old_weight):
             return
         if protection.notes is not session.notes or backend.trace_level() != self._level:
             return
@@ -96,14 +87,13 @@ class Refit:
         if entries is None or session.samples is None:
             return
         if session.samples.exist and not self._blocks:
-            self._blocks = [session.samples.spare_block(index) for index in range(_BLOCKS)]
+            self._blocks = session.samples.spare_blocks()
         for index, layer in self.layers.items():
-            if batch.y[index] is not None:
-                weights = (batch.weights[index].T * stands_for).T
-                labels = Labels(batch.y[index], weights, session.shapes[index][-1])
-                solution = _Problem(session, index, layer).solve(entries, labels, self._blocks)
-                if solution is not None:
-                    self._apply(layer, solution)
+            weights = (batch.weights[index].T * stands_for).T
+            labels = Labels(batch.y[index], weights, session.shapes[index][-1])
+            solution = _Problem(session, index, layer).solve(entries, labels, self._blocks)
+            if solution is not None:
+                self._apply(layer, solution)
 
 
 @dataclass(frozen=True)

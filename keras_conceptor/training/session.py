@@ -96,7 +96,7 @@ class Session:
 
     def note(self) -> None:
         """Leaves the counts where a file will have them."""
-        if self.tally is not None:
+        if self.tally is not None and self.protection.session is self:
             self.notes.tally = self.tally.to_json()
 
     def feed(self, data: Any) -> tuple[dict[str, Any], list[dict[str, np.ndarray]]]:
@@ -111,6 +111,8 @@ class Session:
         self.tally.add_rows(len(batch), *self.scale.weights_of(batch))
         labels = self.labels_of(batch)
         rows = self._count(batch, labels)
+        if any(labels[index] is None for index in self.refit.layers):
+            self.refit.layers = {}
         if self.refit.layers and len(batch):
             self.sample.add(*self._for_sample(batch, labels))
         self.refit.is_due = True
@@ -149,6 +151,8 @@ class Session:
 
     def labels_of(self, batch: Batch) -> list[Labels | None]:
         """For each output that has a loss."""
+        if not self.shapes:
+            return []
         given = (
             losses.per_output(self.model, x, self.scale.outputs) for x in (batch.y, batch.weights)
         )
@@ -228,7 +232,8 @@ class Session:
 
     def _for_sample(self, batch: Batch, labels: list[Labels | None]) -> tuple[Batch, np.ndarray]:
         """The batch with its `Labels`, and for each row the last class that it has."""
-        pairs = [(None, None) if x is None else (x.values, x.weights) for x in labels]
+        solved = [each if index in self.refit.layers else None for index, each in enumerate(labels)]
+        pairs = [(None, None) if x is None else (x.values, x.weights) for x in solved]
         groups = np.zeros(len(batch), np.int64)
         for loss, each in zip(self.objective.losses[:1], labels, strict=False):
             if each is not None:

@@ -9,7 +9,6 @@ from unittest import mock
 
 os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2"
 sys.path.append(str(Path(__file__).parents[1]))
-sys.path.append(str(Path(__file__).parents[1]))
 folder, *cluster = sys.argv[1:]
 if cluster:
     import jax
@@ -27,8 +26,6 @@ from two_tasks import quick_compiling, quick_tracing
 
 import keras_conceptor as kc
 from keras_conceptor.consolidation import summarizing
-from keras_conceptor.protection.state import Protection
-from keras_conceptor.replay import planning
 
 quick_compiling()
 if keras.backend.backend() == "tensorflow":
@@ -96,7 +93,6 @@ def update(scope, name, jit_compile="auto"):
     def fit(stage, model, data, **options):
         logs = model.fit(*data, 32, 8, verbose=0, shuffle=False, **options).history
         seen.update({f"{stage}_{key}": value for key, value in logs.items()})
-        seen[f"{stage}_rehearses"] = Protection.of(model).scratch["rehearsal"].key[0][0]
         assert jit_compile == "auto" or model.jit_compile
         note(stage, model)
 
@@ -121,10 +117,8 @@ def update(scope, name, jit_compile="auto"):
         )
         seen["stopped"] = monitor.stopped
 
-        # As with photographs, whose look-alikes are too poor to rehearse.
-        with mock.patch.object(planning, "MAX_DISTANCE", -1):
-            model = kc.add_classes(first, 2)
-            fit("features", model, new)
+        model = kc.add_classes(first, 2)
+        fit("again", model, new)
         seen["accuracy"] = kc.scenarios.accuracy(model.predict(x, 256, verbose=0), y)
     np.savez(f"{folder}/{name}.npz", **seen)
 
@@ -136,10 +130,9 @@ else:
     learn(contextlib.nullcontext, "one")
     learn(spread, "several")
     quick_tracing()
-    quick_tracing()
     update(contextlib.nullcontext, "one", jit_compile=True)
     update(spread, "several")
     if keras.backend.backend() == "jax":  # Several processes do not rehearse.
-        with mock.patch.object(summarizing, "_can_rehearse", return_value=False):
+        with mock.patch.object(summarizing, "is_wanted", return_value=False):
             learn(contextlib.nullcontext, "unrehearsed")
     os._exit(0)  # TensorFlow would take a minute to tear its replicas' graphs down.
