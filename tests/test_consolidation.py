@@ -157,7 +157,7 @@ def test_one_sample_constant_features_and_a_dead_layer(method):
 @pytest.mark.tensorflow_only
 def test_an_update_counts_by_its_rows_unless_its_head_is_new():
     def counted(shared, reopened=None):
-        model = mlp(shared=shared)
+        model = mlp(kc.ConceptorRegularizer(), shared=shared)
         model.consolidate(X, verbose=0)
         model.begin_task(reopened)
         model.consolidate(X[:10] + 1, verbose=0)

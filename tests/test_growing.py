@@ -361,6 +361,7 @@ def write_table(columns, path):
     ],
     ids=["table", "tagger", "segmenter"],
 )
+@pytest.mark.slow
 def test_the_examples_run(name, file, write, tmp_path, monkeypatch, capsys):
     example = runpy.run_path(str(ROOT / "examples" / f"{name}.py"))
     write(example["made_up"](30), tmp_path / file)

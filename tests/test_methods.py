@@ -164,7 +164,7 @@ def test_two_sided_pulls_a_dead_unit_back():
 @pytest.mark.tensorflow_only
 @pytest.mark.eager
 def test_the_memory_holds_the_or_of_each_tasks_conceptor():
-    model, inputs, outputs = mlp(), [], []
+    model, inputs, outputs = mlp(kc.ConceptorRegularizer()), [], []
     for seed, n in ((0, 70), (1, 3)):
         x, y = toy(seed, n)
         learn(model, x, y)
@@ -177,7 +177,7 @@ def test_the_memory_holds_the_or_of_each_tasks_conceptor():
 @pytest.mark.tensorflow_only
 @pytest.mark.eager
 def test_weight_and_decay_scale_what_tasks_count():
-    model, first, second = mlp(), toy(0)[0], toy(1)[0]
+    model, first, second = mlp(), toy(0, 90)[0], toy(1, 90)[0]
     model.consolidate(first, verbose=0, weight=2)
     curvature = model.layers[1].sites[0].energy("curvature").sum()
     model.begin_task()
@@ -240,10 +240,11 @@ def test_old_digits_survive_with_each_method_and_not_without(digits, shared, cas
 def test_the_random_increment_spares_a_layer_whose_normalization_magnifies_it():
     x = toy(n=256)[0]
     dense, norm = keras.layers.Dense(8), keras.layers.BatchNormalization(epsilon=1e-8)
-    stock = keras.Sequential([keras.Input((6,)), dense, norm])
+    stock = keras.Sequential([keras.Input((6,)), dense, norm, kc.TaskHeads(8)])
     dense.kernel.assign(np.array(dense.kernel) * [0, 1, 1, 1, 1, 1, 1, 1])
     norm.moving_variance.assign(np.array([0, 1, 1, 1, 1, 1, 1, 1], "float32"))
     model = kc.protect(stock)
     model.consolidate(x, verbose=0)
+    before = answers(model, x)
     model.begin_task()
-    assert 0 < np.mean((answers(model, x) - answers(stock, x)) ** 2) < 0.01
+    assert 0 < np.mean((answers(model, x, 0) - before) ** 2) < 0.01 * before.var()

@@ -15,7 +15,7 @@ X, Y = toy()
 pytestmark = pytest.mark.eager
 
 
-def protected(optimizer=None, normalizes=True):
+def protected(optimizer=None, normalizes=True, method=None):
     stack = [
         layers.Dense(8, name="hidden_0"),
         layers.BatchNormalization(),
@@ -23,7 +23,7 @@ def protected(optimizer=None, normalizes=True):
     ]
     stack = stack if normalizes else stack[:2]  # Neurons cannot be added before a layer norm.
     stock = keras.Sequential([keras.Input((6,)), *stack, layers.Dense(3)])
-    model = kc.protect(stock, trained=False)
+    model = kc.protect(stock, method, trained=False)
     model.compile(optimizer or keras.optimizers.Adam(0.01), logits_loss())
     return model
 
@@ -102,7 +102,9 @@ def test_blend_spares_a_new_head_and_not_a_reopened_one():
 
 @pytest.mark.tensorflow_only
 def test_a_moving_average_does_not_bring_back_what_blend_removed():
-    model = protected(keras.optimizers.SGD(0.5, use_ema=True))
+    model = protected(
+        keras.optimizers.SGD(0.5, use_ema=True), method=kc.TwoSidedRegularizer(refit=False)
+    )
     model.consolidate(X, verbose=0)
     fit(model, *toy(1))
     kc.blend(model, 0)

@@ -7,6 +7,8 @@ from helpers import answers, fit, logits_loss
 from keras import layers
 
 import keras_conceptor as kc
+from keras_conceptor.protection.state import Protection
+from keras_conceptor.replay.memory import ReplayMemory
 
 pytestmark = pytest.mark.jax_only
 
@@ -154,11 +156,11 @@ def blobs(classes, rows=400, seed=1):
     return (CENTRES[y] + rng.normal(size=(rows, 8))).astype("float32"), y
 
 
-def consolidated(model, loss, x, y, epochs=10, rate=0.02):
+def consolidated(model, loss, x, y, epochs=10, rate=0.02, **options):
     model = kc.protect(keras.Sequential(model) if isinstance(model, list) else model, trained=False)
     model.compile(keras.optimizers.Adam(rate), loss)
     fit(model, x, y, epochs, 100)
-    model.consolidate(x, y, verbose=0)
+    model.consolidate(x, y, verbose=0, **options)
     return model
 
 
@@ -243,7 +245,7 @@ def tagged(count, kinds, marked):
 @pytest.mark.parametrize("old_labelled", [False, True])
 @pytest.mark.parametrize("kind", ["tags", "labels"])
 def test_old_classes_that_new_data_never_marks(kind, old_labelled):
-    """They are kept, unless the user says that they are really absent."""
+    """They are kept, unless the user says that they are really absent, and the new data is more."""
 
     def data(count, kinds, marked):
         x, y = tagged(count, kinds, marked)
@@ -261,7 +263,7 @@ def test_old_classes_that_new_data_never_marks(kind, old_labelled):
         stack, loss = [*stack, layers.Dense(3, "softmax")], "sparse_categorical_crossentropy"
     else:
         stack, loss = [*stack, layers.GlobalAveragePooling1D(), layers.Dense(2, "sigmoid")], "bce"
-    model = consolidated(stack, loss, *data(400, 2, [1, 2]), 25, 0.05)
+    model = consolidated(stack, loss, *data(400, 2, [1, 2]), 25, 0.05, weight=0.2)
     model = kc.add_classes(model, 1, old_labelled=old_labelled)
     fit(model, *data(500, 3, [3]), 15, 100)
     x, y = data(300, 3, [1, 2, 3])
@@ -285,3 +287,49 @@ def test_labels_that_number_new_classes_from_zero_are_refused():
                 data[0] if data[1] is not None else (each for each in data[0]), data[1], verbose=0
             )
         assert np.array_equal(answers(model, x), before)
+
+
+@pytest.mark.filterwarnings("ignore::keras_conceptor.UnguardedWeightsWarning")
+@pytest.mark.parametrize("is_nested", [True, False])
+def test_behind_a_frozen_trunk_the_memory_is_of_its_features(is_nested, tmp_path):
+    def pictures(classes, seed=1):
+        """Random signs, which the trunk takes off, so that no Gaussian of pixels is like them."""
+        x, y = blobs(classes, seed=seed)
+        signs = np.random.default_rng(seed).choice([-1, 1], (len(x), 6, 6, 8))
+        return ((x[:, None, None] + 5) * signs).astype("float32"), y
+
+    picking = np.hstack([np.eye(8), -np.eye(8)]) / 3
+    trunk = [
+        layers.Conv2D(
+            16,
+            1,
+            activation="relu",
+            kernel_initializer=keras.initializers.Constant(picking.tolist()),
+            trainable=False,
+            name="trunk",
+        )
+    ]
+    trunk = (
+        [keras.Sequential([keras.Input((6, 6, 8)), *trunk], name="outer")] if is_nested else trunk
+    )
+    stack = [
+        layers.GlobalAveragePooling2D(),
+        layers.Dropout(0.1),
+        layers.Dense(16, "tanh"),
+        layers.Dense(3),
+    ]
+    model = consolidated(
+        [keras.Input((6, 6, 8)), *trunk, *stack], logits_loss(), *pictures([0, 1, 2]), 30
+    )
+    assert ReplayMemory.of(Protection.of(model)).components[0].mean.shape == (16,)
+    model.save(tmp_path / "model.keras")
+    model = kc.add_classes(keras.saving.load_model(tmp_path / "model.keras"), 2)
+    assert kc.update(model, *pictures([3, 4]), epochs=15, batch_size=90, verbose=0).passed
+    assert score(model, *pictures(range(5), 2)) > 90
+
+    model.layers[0].trainable = True
+    model.compile(keras.optimizers.Adam(1e-4), logits_loss())
+    fit(model, *pictures([3, 4]), 2, 100)
+    model.consolidate(*pictures([3, 4]), verbose=0)
+    assert score(model, *pictures(range(5), 2)) > 90
+    assert ReplayMemory.of(Protection.of(model)).components[0].mean.shape == (6 * 6 * 8,)

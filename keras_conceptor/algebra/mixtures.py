@@ -14,6 +14,8 @@ import numpy as np
 RANK = 12
 #: No statistic is of fewer examples than this, and each direction of a covariance takes as many.
 MIN_ROWS = 10
+#: A direction of one component takes more: how near a row lies to those tells if it was a member.
+ROWS_PER_DIRECTION = 40
 #: A word is named only if this many of a component's texts have it.
 MIN_TEXTS = 3
 #: The token that stands for all rarer words.
@@ -102,7 +104,7 @@ def widened(found: list[tuple[Component, np.ndarray]], numbers: np.ndarray) -> l
     if not found or min(len(each.factor) for each, _ in found) == RANK:
         return [each for each, _ in found]
     rests = np.vstack([rest_of(each, numbers[rows[:256]]) for each, rows in found])
-    rank = min(RANK, len(rests) // MIN_ROWS)
+    rank = min(RANK, len(rests) // ROWS_PER_DIRECTION)
     shared = _leading(rests / len(rests) ** 0.5, rank, np.random.default_rng(0))
     return [dataclasses.replace(x, factor=np.vstack([x.factor, shared])[:RANK]) for x, _ in found]
 
@@ -237,7 +239,9 @@ def _component(
     examples: Examples, head: int, label: int, mass: float, rng: np.random.Generator
 ) -> Component:
     count, mean = len(examples), examples.numbers.mean(axis=0)
-    factor = _leading((examples.numbers - mean) / count**0.5, min(RANK, count // MIN_ROWS), rng)
+    factor = _leading(
+        (examples.numbers - mean) / count**0.5, min(RANK, count // ROWS_PER_DIRECTION), rng
+    )
 
     def rates(values: np.ndarray) -> Counts:
         values, counts = np.unique(values, return_counts=True)

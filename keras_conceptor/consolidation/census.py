@@ -7,7 +7,7 @@ import numpy as np
 from keras_conceptor.observation import batches, losses
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.labels import Labels
-from keras_conceptor.observation.observer import Observer
+from keras_conceptor.observation.observer import Observation, Observer
 from keras_conceptor.observation.sampling import Reservoir
 
 # Enough of a task to describe it: this many examples of each class, and at least of ten classes.
@@ -20,6 +20,7 @@ class Census:
     Attributes:
         losses: Those of the outputs that have one. The other lists have an entry for each.
         inputs: Its groups are the examples' classes plus 1, or 0 where there is no single class.
+        entries: The same of the features of the model's frozen trunk, if it has one.
         sums, totals: The weighted sums of the labels by class, and of the positions.
     """
 
@@ -28,18 +29,18 @@ class Census:
         self.losses = [loss for loss in observer.losses if loss.family != "none"]
         width = max((x.shape[-1] for x in batches.arrays(observer.outputs)), default=1)
         rows = min(_ROWS_PER_CLASS * max(width, 10), _MOST_ROWS)
-        self.inputs = Reservoir(rng, rows)
+        self.inputs, self.entries = Reservoir(rng, rows), Reservoir(rng, rows)
         self.features = [Reservoir(rng, rows, _FEATURE_FLOATS) for _ in self.losses]
         self.sums: list[Any] = [0.0] * len(self.losses)
         self.totals = [0.0] * len(self.losses)
 
-    def add(self, batch: Batch, answers: list[Any]) -> None:
+    def add(self, batch: Batch, seen: Observation) -> None:
         observer, groups = self.observer, None
         given = (
             losses.per_output(observer.model, x, observer.outputs) for x in (batch.y, batch.weights)
         )
         live = [x for x in zip(observer.losses, *given, strict=True) if x[0].family != "none"]
-        for index, (scores, mask, features) in enumerate(answers):
+        for index, (scores, mask, features) in enumerate(seen.answers):
             loss, y, weights = live[index]
             labels = Labels.read(loss, y, weights, scores.shape)
             if labels is None or not _fit(labels, scores):
@@ -56,11 +57,10 @@ class Census:
                 is_binary = scores.shape[1] == 1  # Its classes are 0 and 1.
                 groups = classes + 1 + is_binary if loss.family == "softmax" or is_binary else None
         self.inputs.add(batch, groups)
+        if seen.entries:
+            self.entries.add(Batch(seen.entries, None, batch.row_weights), groups)
 
 
 def _fit(labels: Labels, scores: np.ndarray) -> bool:
     """Whether they are for these scores. If not, the model's own answers serve."""
-    is_known = not labels.is_sparse or labels.values.max(initial=0) < labels.width
-    return (
-        labels.weights.shape == scores.shape[:-1] and is_known and np.isfinite(labels.values).all()
-    )
+    return labels.weights.shape == scores.shape[:-1] and np.isfinite(labels.values).all()

@@ -132,7 +132,7 @@ def gather(
             for index, gradient in seen.unseen.items():
                 squares[index] = squares.get(index, 0) + np.square(gradient, dtype=np.float64)
             total_weight += float(batch.row_weights.sum(dtype=np.float64))
-            census.add(batch, seen.answers)
+            census.add(batch, seen)
             if reservoir.seen != bar.target:
                 bar.update(reservoir.seen, finalize=False)
         bar.update(reservoir.seen, finalize=True)

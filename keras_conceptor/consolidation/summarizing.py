@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from typing import Any
 
 import keras
@@ -18,10 +19,17 @@ from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.labels import Labels
 from keras_conceptor.observation.losses import OutputLoss
 from keras_conceptor.observation.observer import Observer
+from keras_conceptor.observation.trunk import Trunk
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.replay import answers, encoding, samples, tally
-from keras_conceptor.replay.memory import SHARE_OF_BUDGET, Exemplars, ReplayMemory, total_bytes
+from keras_conceptor.replay.memory import (
+    SHARE_OF_BUDGET,
+    Exemplars,
+    ReplayMemory,
+    kept_count,
+    total_bytes,
+)
 
 #: Models with more classes than this, or more outputs for each example, have no replay.
 MAX_CLASSES, MAX_OUTPUTS = 2**14, 2**22
@@ -53,6 +61,22 @@ def is_wanted(protection: Protection, found: list[OutputLoss], outputs: Any, kee
     )
 
 
+def choose_trunk(protection: Protection, keep: int) -> None:
+    """Until the inputs have been described. Exemplars are to be the user's own inputs."""
+    memory = ReplayMemory.of(protection)
+    if not memory.codes:
+        if protection.notes.trunk:
+            if kept_count(protection):
+                warnings.warn(
+                    "The kept examples were stored as features of layers that are no longer "
+                    "frozen, so they are dropped.",
+                    stacklevel=5,
+                )
+            protection.summary = memory.get_state()
+        trunk = None if keep else Trunk.best(protection.model)
+        protection.notes.trunk = trunk and trunk.last.operation.name
+
+
 def add_task(census: Census, weight: float, decay: float, keep: int) -> None:
     observer = census.observer
     protection, model = observer.protection, observer.model
@@ -60,7 +84,11 @@ def add_task(census: Census, weight: float, decay: float, keep: int) -> None:
     memory = ReplayMemory.of(protection).scaled(decay)
     old_share = memory.mass / (memory.mass + weight)
     memory = _with_margins(memory, observer, sample, old_share)
-    entries = encoding.entries(model, sample.x) if observer.with_answers else None
+    if census.entries.held:
+        sample, groups, stands_for = census.entries.sample()
+        entries = sample.x
+    else:
+        entries = encoding.entries(model, sample.x) if observer.with_answers else None
     codes = memory.codes or (encoding.choose(model, entries) if entries else [])
     if entries is None or not encoding.fits(codes, entries):
         if keep:
@@ -254,31 +282,34 @@ def _distance(
 ) -> float:
     """From the features of samples to those of real examples, over that between the classes.
 
-    With one class or none, it is over the spread of the real examples.
+    Positions have the class that the model gives them. With one class or none, the distance is
+    over the spread of the real examples.
     """
+    head = int(protection.head_key())
     floats = sum(each[0].size for each in entries)
     count = int(np.clip(32 * len(np.unique(labels)), _TRIAL_ROWS // 2, 4 * _TRIAL_ROWS))
-    count = max(min(count, _TRIAL_FLOATS // 4 // floats), 16)
-    examples, marks = trial.draw(trial.masses, count, 1.0, rng)
+    count = max(min(count, _TRIAL_FLOATS // 16 // floats), 16)
 
-    def seen(entries: list[np.ndarray]) -> np.ndarray:
+    def seen(entries: list[np.ndarray], labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         found = answers.find(protection, entries, size=min(count, 256))
-        rows = found.scores[0] if found.features is None else found.features
-        return rows.reshape(len(rows), -1, rows.shape[-1]).mean(axis=1)[:, :512].astype(np.float64)
+        loss, scores = answers.of_head(protection, found, head)[0]
+        has_features = found.features is not None and found.features.ndim == scores.ndim
+        rows = (found.features if has_features else scores)[..., :512]
+        if scores.ndim > 2:
+            predicted = Labels.predicted(loss, scores, np.ones(len(scores))).masked(found.masks[0])
+            rows, labels = (x[predicted.weights > 0] for x in (rows, predicted.classes(loss)))
+        taken = rng.permutation(len(rows))[: 8 * _TRIAL_ROWS]
+        return rows[taken].astype(np.float64), labels[taken]
 
-    real, fake = (
-        seen([x[:count] for x in entries]),
-        seen(encoding.decode(protection.model, trial.codes, examples)),
-    )
-    labels = np.where(np.isin(labels[:count], marks[:, 1]), labels[:count], -1)
+    examples, marks = trial.draw(trial.masses, count, 1.0, rng)
+    fake, drawn = seen(encoding.decode(protection.model, trial.codes, examples), marks[:, 1])
+    real, labels = seen([x[:count] for x in entries], labels[:count])
+    labels = np.where(np.isin(labels, drawn), labels, -1)
     classes, sizes = np.unique(labels, return_counts=True)
     means = np.array([real[labels == each].mean(axis=0) for each in classes])
+    others = [fake[drawn == x if x in drawn else ...].mean(axis=0) for x in classes]
     centred = real - means[np.searchsorted(classes, labels)]
     white = features.whitening(centred.T @ centred / len(real))
-    others = [
-        fake[marks[:, 1] == x].mean(axis=0) if x in marks[:, 1] else mean
-        for x, mean in zip(classes, means, strict=True)
-    ]
     apart = sizes @ np.sum(((means - others) @ white) ** 2, axis=1)
     between = sizes @ np.sum(((means - real.mean(axis=0)) @ white) ** 2, axis=1)
     between = between if len(classes) > 1 else np.sum((centred @ white) ** 2)

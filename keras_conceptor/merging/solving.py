@@ -22,12 +22,11 @@ class Solver:
     """Finds the values of a copy's weights from those of the members.
 
     Attributes:
-        centred: Whether it merges the centres of the members' penalties, not their weights.
         values: By `id`. They start as the mean.
     """
 
-    def __init__(self, family: Family, merged: Member, centred: bool = False) -> None:
-        self.family, self.centred = family, centred
+    def __init__(self, family: Family, merged: Member) -> None:
+        self.family = family
         self.places = {
             id(weight): (place, index)
             for place, layer in enumerate(merged.layers)
@@ -44,13 +43,7 @@ class Solver:
     def read(self, member: Member, weight: keras.Variable) -> np.ndarray:
         """The member's value of one of the copy's weights."""
         place, index = self.places[id(weight)]
-        layer = member.layers[place]
-        value, own = lineage.values_of(layer)[index], lineage.stock_weights(layer)[index]
-        sites = guard.sites_on([own]) if self.centred else []
-        for site in [each for each in sites if isinstance(each, MatrixSite)] or sites:
-            for each, offset in zip(site.weights, site.offset, strict=False):
-                value = value + offset if each is own else value
-        return value
+        return lineage.values_of(member.layers[place])[index]
 
     def versions(self, weight: keras.Variable) -> Versions:
         return {member: self.read(member, weight) for member in self.family.members}
@@ -109,9 +102,7 @@ class Solver:
 
 
 def merge_sites(family: Family, merged: Member) -> None:
-    solvers = [Solver(family, merged)]
-    if any(site.offset for member in family.members for site in member.sites.values()):
-        solvers.append(Solver(family, merged, centred=True))
+    solver = Solver(family, merged)
     diagonals = {
         id(site.weights[0]): (site, statistics.divide(family, key))
         for key, site in merged.sites.items()
@@ -120,14 +111,14 @@ def merge_sites(family: Family, merged: Member) -> None:
     for key, site in merged.sites.items():
         is_matrix = isinstance(site, MatrixSite)
         shares = statistics.divide(family, key) if is_matrix else diagonals[id(site.weights[0])][1]
-        for solver in solvers if shares else ():
+        if shares:
             if isinstance(site, MatrixSite):
                 solver.solve_matrix(key, site, shares, _unseen(site, diagonals))
             elif len(guard.sites_on(site.weights)) == 1:
                 solver.solve_numbers(site, shares)
         statistics.store(site, shares)
         site.allowance = float(family.shares() @ [x.sites[key].allowance for x in family.members])
-    _assign(merged, *(each.values for each in solvers))
+    _assign(merged, solver.values)
 
 
 def _unseen(site: MatrixSite, diagonals: dict[int, tuple[Site, Shares]]) -> dict[Part, np.ndarray]:
@@ -142,9 +133,7 @@ def _unseen(site: MatrixSite, diagonals: dict[int, tuple[Site, Shares]]) -> dict
     return {part: site.join(arrays) for part, arrays in found.items()}
 
 
-def _assign(
-    merged: Member, values: dict[int, np.ndarray], centres: dict[int, np.ndarray] | None = None
-) -> None:
+def _assign(merged: Member, values: dict[int, np.ndarray]) -> None:
     for layer in merged.layers:
         for weight in lineage.stock_weights(layer):
             weight.assign(values[id(weight)].copy())
@@ -154,9 +143,4 @@ def _assign(
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()
     for site in (each for each in merged.sites.values() if each.task_weight):
-        anchor, offset = [values[id(weight)] for weight in site.weights], []
-        if centres is not None:
-            offset = [np.asarray(centres[id(w)] - values[id(w)]) for w in site.weights]
-            if isinstance(site, MatrixSite):  # Its own part of a kernel that gates share.
-                offset = site.split(site.join(offset))
-        site.settle(anchor, offset)
+        site.settle([values[id(weight)] for weight in site.weights], [])

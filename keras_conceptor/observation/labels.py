@@ -38,6 +38,8 @@ class Labels:
             y = y[..., 0].astype(np.int64)
             counts *= (y >= 0) & (y != loss.ignored)
             y = np.where(counts > 0, y, 0)
+            if y.max(initial=0) >= width:
+                return None
         else:
             y = y.astype(np.float32)
             if y.shape[-1] != width or (loss.of_classes and not np.all((y >= 0) & (y <= 1))):

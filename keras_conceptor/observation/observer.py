@@ -16,6 +16,7 @@ from keras_conceptor._keras import Tensor
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.observation import curvature, forward, heads, losses, sizes
 from keras_conceptor.observation.batches import Batch, each
+from keras_conceptor.observation.trunk import Trunk
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.sites import taps, wrappers
@@ -31,6 +32,7 @@ class Observation:
         seen: By `id` of a weight, its gradient through those uses.
         unseen: By `id` of a weight, its gradient through all other uses, if it has any.
         answers: If asked for, each output's scores, its mask, and its output layer's inputs.
+        entries: With those, the features of the model's frozen trunk, if it has one.
     """
 
     uses: list[list[tuple[np.ndarray, np.ndarray, np.ndarray]]]
@@ -38,6 +40,7 @@ class Observation:
     seen: dict[int, np.ndarray]
     unseen: dict[int, np.ndarray]
     answers: list[tuple[np.ndarray, np.ndarray | None, np.ndarray | None]]
+    entries: list[np.ndarray]
 
 
 class Observer:
@@ -56,7 +59,7 @@ class Observer:
         watched = {id(w) for site in structure.sites_of(self.model) for w in site.weights}
         self.watched = [index for index, w in enumerate(self.weights) if id(w) in watched]
         kinds = [(x.family, x.squashed, x.axis, x.of_words) for x in found]
-        key = (self.sites, self.watched, kinds, with_answers)
+        key = (self.sites, self.watched, kinds, with_answers, protection.notes.trunk)
         self.function = forward.traced_once(
             protection, "observer", key, lambda: backend.differentiate_taps(self._run)
         )
@@ -69,7 +72,7 @@ class Observer:
         weights = [
             np.pad(w, [(0, size - len(w))] + [(0, 0)] * (w.ndim - 1)) for w in self._weights(batch)
         ]
-        gradients, (inputs, outputs, features, answers) = self.function(
+        gradients, (inputs, outputs, *by_example) = self.function(
             forward.values_of(self.weights),
             forward.filled_up(batch.x, size),
             weights,
@@ -90,8 +93,8 @@ class Observer:
             }
             for kind in ("seen", "unseen")
         )
-        features, answers = each(lambda x: _single(x[: len(batch)]), (features, answers))
-        return Observation(uses, features, seen, unseen, answers)
+        features, answers, entries = each(lambda x: _single(x[: len(batch)]), by_example)
+        return Observation(uses, features, seen, unseen, answers, entries)
 
     def _weights(self, batch: Batch) -> list[np.ndarray]:
         """For each output: its loss's factor, times the sample weights, and 0 where ignored."""
@@ -127,6 +130,9 @@ class Observer:
         managers += [noting_inputs(ridge, features) for ridge in self.ridges]
         last = heads.output_layers(self.model) if self.with_answers else []
         managers += [noting_inputs(layer, features) for layer in last if layer is not None]
+        entries: list[Tensor] = []
+        if self.with_answers and (trunk := Trunk.of(self.protection)):
+            managers.append(trunk.noting(entries))
         with taps.all_of(managers):
             outputs = keras.tree.flatten(self.model(x, training=False))
 
@@ -144,7 +150,11 @@ class Observer:
             )
             if self.with_answers and loss.family != "none"
         ]
-        return objective, {**results, **scope.used}, (inputs, results, ridge_inputs, answers)
+        return (
+            objective,
+            {**results, **scope.used},
+            (inputs, results, ridge_inputs, answers, entries),
+        )
 
 
 def _real_rows(gradients: np.ndarray, examples: int, size: int) -> int:

@@ -1,5 +1,8 @@
 """A sample of bounded size from data that is seen once."""
 
+import math
+from typing import Any
+
 import keras
 import numpy as np
 
@@ -21,19 +24,20 @@ class Reservoir:
         self.parts: list[tuple[Batch, np.ndarray, np.ndarray]] = []
         self.bars, self.seen, self.held = np.ones(0), 0, 0
 
-    def add(self, batch: Batch, groups: np.ndarray | None = None) -> None:
-        """`groups` has a number from 0 for each row."""
+    def add(self, batch: Batch, groups: np.ndarray | None = None, convert: Any = None) -> None:
+        """`groups` has a number from 0 for each row. `convert` makes of inputs what is to be kept."""
         groups = np.zeros(len(batch), np.int64) if groups is None else groups
         if (missing := groups.max(initial=0) + 1 - len(self.bars)) > 0:
             self.bars = np.pad(self.bars, (0, missing), constant_values=1)
-        if not self.seen:
-            size = sum(int(np.prod(shape)) for shape in batch.shapes)
-            self.rows = min(self.rows, max(self.floats // size, 8))
         keys = self.rng.random(len(groups))
         taken = np.flatnonzero(keys < self.bars[groups])
         self.seen, self.held = self.seen + len(groups), self.held + len(taken)
         if len(taken):
-            self.parts.append((batch[taken], groups[taken], keys[taken]))
+            batch = batch[taken]
+            batch.x = batch.x if convert is None else convert(batch.x)
+            self.parts.append((batch, groups[taken], keys[taken]))
+            size = sum(map(math.prod, batch.shapes))
+            self.rows = min(self.rows, max(self.floats // size, 8))
         if self.held > 1.5 * self.rows:
             self.sample()
 

@@ -29,6 +29,7 @@ class Notes:
         selected: The task that was selected at the last `consolidate`.
         inputs, outputs: The model's, as serialized symbolic tensors.
         growth: The changes of shape, in order. The first `settled` were consolidated.
+        trunk: The last layer of the frozen part behind which the inputs are described, if any.
         tally: The counts of the open task's labels: see `replay.tally`.
     """
 
@@ -42,6 +43,7 @@ class Notes:
     outputs: Any = None
     growth: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     settled: int = 0
+    trunk: str | None = None
     tally: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 

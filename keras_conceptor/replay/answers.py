@@ -12,6 +12,7 @@ from keras_conceptor._keras import Tensor
 from keras_conceptor.observation import curvature, forward, heads
 from keras_conceptor.observation.losses import OutputLoss
 from keras_conceptor.observation.observer import noting_inputs
+from keras_conceptor.observation.trunk import Trunk
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.replay import encoding
 from keras_conceptor.sites import wrappers
@@ -98,7 +99,11 @@ def find(
         return tuple(vars(run(protection, entries)).values())
 
     kinds = [(x.family, x.squashed, x.axis) for x in losses_of(protection, 0)]
-    key = (None if protection.heads else kinds, len(protection.notes.growth))
+    key = (
+        None if protection.heads else kinds,
+        len(protection.notes.growth),
+        bool(Trunk.of(protection)),
+    )
     changes: Any = last_state(protection) if last is True else last
     found = forward.evaluate(protection, "entries", key, function, entries, changes or None, size)
     return Answers(*found)

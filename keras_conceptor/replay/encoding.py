@@ -1,7 +1,7 @@
 """Between a model's inputs and the numbers and token sequences that a mixture describes.
 
 Text is taken where it has become ids, behind the model's own lookup layers. Those tensors and the
-inputs that are not text are the model's entries.
+inputs that are not text are the model's entries. Behind a frozen `Trunk`, its features are.
 """
 
 import contextlib
@@ -16,6 +16,7 @@ from keras import ops
 from keras_conceptor import _keras
 from keras_conceptor._keras import Tensor
 from keras_conceptor.algebra.mixtures import Examples, stack_padded
+from keras_conceptor.observation.trunk import Trunk
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.replay import columns
@@ -39,6 +40,8 @@ def lookups(model: keras.Model) -> list[keras.Layer]:
 
 def entries(model: keras.Model, x: Any) -> list[np.ndarray] | None:
     """`None` for text that no lookup layer reads, or that one reads twice."""
+    if (protection := Protection.peek(model)) and (trunk := Trunk.of(protection)):
+        return [trunk.features(protection, x, None)]
     given = [each for each in keras.tree.flatten(x) if each is not None]
     plain = [each for each in given if each.dtype != object]
     if len(plain) == len(given):
@@ -67,6 +70,8 @@ def entries(model: keras.Model, x: Any) -> list[np.ndarray] | None:
 
 def call(protection: Protection, tensors: list[Tensor], training: bool = False) -> Any:
     """Runs the model on entries."""
+    if trunk := Trunk.of(protection):
+        return trunk.finish(tensors[0], training)
     model, pending = protection.model, list(tensors)
     specs = keras.saving.deserialize_keras_object(protection.notes.inputs)
 
@@ -83,6 +88,8 @@ def call(protection: Protection, tensors: list[Tensor], training: bool = False) 
 
 
 def choose(model: keras.Model, arrays: list[np.ndarray]) -> list[Code]:
+    if Trunk.of(Protection.of(model)):
+        return [{"kind": "numbers", "shape": list(arrays[0].shape[1:]), "dtype": "float32"}]
     has_table = bool(structure.layers_of(model, _READ_IDS))
     tables, maskings = lookups(model), structure.layers_of(model, keras.layers.Masking)
     layers = (

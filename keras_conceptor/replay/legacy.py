@@ -29,7 +29,7 @@ def blurred(components: list[Component], rows: float) -> list[Component]:
     return [
         dataclasses.replace(
             each,
-            factor=each.factor[: int(count // mixtures.MIN_ROWS)],
+            factor=each.factor[: int(count // mixtures.ROWS_PER_DIRECTION)],
             tokens=[common(x, count) for x in each.tokens],
         )
         for each in components

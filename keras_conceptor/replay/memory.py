@@ -13,6 +13,7 @@ from keras_conceptor.algebra.mixtures import Component, Examples
 from keras_conceptor.memory import budget, guard, records
 from keras_conceptor.memory.matrix import MatrixSite
 from keras_conceptor.memory.records import State
+from keras_conceptor.observation.trunk import Trunk
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.replay import answers, encoding, legacy
@@ -66,7 +67,10 @@ class ReplayMemory:
 
     @classmethod
     def of(cls, protection: Protection) -> Self:
-        return cls.from_state(protection.summary) if protection.summary else cls()
+        memory = cls.from_state(protection.summary) if protection.summary else cls()
+        if protection.notes.trunk and not Trunk.of(protection):  # Its features are moving now.
+            return memory.replace(codes=[], components=[], bounds=None, kept=None)
+        return memory
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -39,12 +40,13 @@ class Samples:
     """Block `i` depends on the saved state alone, so a resumed run replays what an unbroken one does."""
 
     def __init__(
-        self, protection: Protection, memory: ReplayMemory, teacher: forward.Values, floats_out: int
+        self, protection: Protection, memory: ReplayMemory, teacher: forward.Values, floats: int
     ) -> None:
         self.protection, self.memory, self.teacher = protection, memory, teacher
         self.site = structure.sites_of(protection.model)[0]
-        floats = floats_out + sum(math.prod(code["shape"]) for code in memory.codes)
-        self.rows = int(np.clip(2 ** int(np.log2(_BLOCK_FLOATS / floats)), 8, _BLOCK_ROWS))
+        shapes = [code["shape"] for code in memory.codes] or _input_shapes(protection)
+        floats += sum(map(math.prod, shapes))
+        self.rows = int(np.clip(2 ** int(np.log2(max(_BLOCK_FLOATS / floats, 1))), 8, _BLOCK_ROWS))
         self.repeats = _BLOCKS * self.rows * floats <= _KEPT_FLOATS
 
     @property
@@ -168,6 +170,11 @@ class Stream:
         rows = slice(place * self.size, (place + 1) * self.size)
         entries, targets = ([each[rows] for each in part] for part in self._ready[index])
         return entries, targets
+
+
+def _input_shapes(protection: Protection) -> list[tuple[int, ...]]:
+    specs = keras.tree.flatten(keras.saving.deserialize_keras_object(protection.notes.inputs))
+    return [each.shape[1:] for each in specs if each is not None]
 
 
 def exemplar_share(memory: ReplayMemory) -> float:

@@ -47,7 +47,7 @@ class Objective:
                 if protection.heads
                 else samples.SharedHead(protection)
             )
-        is_shared = self.dial and memory.codes and not protection.heads
+        is_shared = self.dial and (memory.codes or memory.features) and not protection.heads
         self.losses = (
             answers.live(protection, answers.losses_of(protection, 0)) if is_shared else []
         )
@@ -57,7 +57,12 @@ class Objective:
         # A normalization that was set free must not take its statistics from samples.
         norms = structure.layers_of(model, keras.layers.BatchNormalization)
         self.trains = not any(each.trainable for each in norms)
-        self.key = (self.replay and self.replay.key, self.losses, self.trains)
+        self.key = (
+            self.replay and self.replay.key,
+            self.losses,
+            self.trains,
+            protection.notes.trunk,
+        )
 
     def solvable_layers(self) -> dict[int, keras.Layer]:
         """By output, the last layers that are to be refitted."""

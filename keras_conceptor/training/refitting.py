@@ -11,12 +11,12 @@ import numpy as np
 
 from keras_conceptor import _keras, backend
 from keras_conceptor.algebra.features import Transport
-from keras_conceptor.observation import batches, heads, losses
+from keras_conceptor.observation import heads, losses
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.labels import Labels
 from keras_conceptor.observation.sampling import Reservoir
 from keras_conceptor.protection import soundness
-from keras_conceptor.replay import answers, encoding, refit, samples
+from keras_conceptor.replay import answers, refit, samples
 
 if TYPE_CHECKING:
     from keras_conceptor.training.session import Session
@@ -83,7 +83,7 @@ class Refit:
         if soundness.ruined_weight(session.model):
             return
         batch, _, stands_for = session.sample.sample()
-        entries = encoding.entries(session.model, batches.shaped(session.model, batch.x))
+        entries = batch.x if session.features else session.entries(batch.x)
         if entries is None or session.samples is None:
             return
         if session.samples.exist and not self._blocks:

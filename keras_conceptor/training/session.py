@@ -13,6 +13,7 @@ from keras_conceptor.observation import batches, losses
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.labels import Labels
 from keras_conceptor.observation.sampling import Reservoir
+from keras_conceptor.observation.trunk import FeatureCache, Trunk
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.replay import answers, encoding, samples, tally
@@ -36,7 +37,7 @@ class Session:
 
     Attributes:
         step: The number of batches that the task has had.
-        sample: Of the new data, for the refit.
+        sample: Of the new data, for the refit: of its `features`, if the model has a frozen trunk.
     """
 
     def __init__(self, protection: Protection) -> None:
@@ -51,6 +52,9 @@ class Session:
         self.shapes: list[tuple[int, ...]] = []
         self.tally: tally.Tally | None = None
         self.sample = Reservoir(np.random.default_rng(0), _SAMPLE_ROWS)
+        self.features = (trunk := Trunk.of(protection)) and FeatureCache(
+            protection, trunk, self.teacher
+        )
         self.refit = Refit(self)
         self.step = max((int(np.array(site.clock)[1]) for site in self.sites), default=0)
         self.counts_by_rows = self.objective.dial and not (
@@ -114,7 +118,7 @@ class Session:
         if any(labels[index] is None for index in self.refit.layers):
             self.refit.layers = {}
         if self.refit.layers and len(batch):
-            self.sample.add(*self._for_sample(batch, labels))
+            self.sample.add(*self._for_sample(batch, labels), self.features)
         self.refit.is_due = True
 
         own = self.new_weight**tally.SIZE_POWER if self.old_weight else 1.0
@@ -148,6 +152,9 @@ class Session:
                 zip(objective.old_widths, self.shapes, strict=False)
             )
         ]
+
+    def entries(self, x: Any) -> list[np.ndarray] | None:
+        return encoding.entries(self.model, batches.shaped(self.model, x))
 
     def labels_of(self, batch: Batch) -> list[Labels | None]:
         """For each output that has a loss."""
@@ -220,7 +227,7 @@ class Session:
             if not rows or (given := self.unmarked(index)) is None:
                 continue
             if old is None and given["unmarked"].any():
-                entries = encoding.entries(self.model, batches.shaped(self.model, batch.x))
+                entries = self.features(batch.x) if self.features else self.entries(batch.x)
                 old = entries and answers.find(self.protection, entries, self.teacher, len(batch))
             if old:
                 loss, width = self.objective.losses[index], self.objective.old_widths[index]
