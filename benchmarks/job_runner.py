@@ -30,7 +30,7 @@ class Job:
         parts: Inputs and complete labels, in the order of their arrival.
         widths: The output's width at each part.
         score: Named scores, from the predicting function and the index of the part just learned.
-        marks: The labels that the updates get, from the complete ones. Retraining has them complete.
+        marks: The labels that the updates get, from the complete ones that retraining has.
         feed: `fit`'s arguments, from inputs and labels.
         every: Whether to score after each update and take the mean, or only at the end.
     """

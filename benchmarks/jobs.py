@@ -1,4 +1,4 @@
-"""Users' jobs on real data, beside retraining: `--jobs a,b --methods protected,retrained --seeds 3`.
+"""Users' jobs on real data: `--jobs a,b --methods protected,retrained --seeds 3`.
 
 `--data` is the folder that `corpora.py` describes. Half of each job's held-out rows give its
 figures, and with `--validate` the other half. Splits, nets and epochs are fixed.
@@ -121,7 +121,7 @@ def emotions(half: slice, new: str = "all") -> Job:
     names = sorted({name for each in train.emotions for name in each.split()} - set(late)) + late
     x, xt = token_ids(train.text, test.text[half], 3000, 24)
     y, yt = (
-        np.float32([np.isin(names, each.split()) for each in t])
+        np.array([np.isin(names, each.split()) for each in t], "float32")
         for t in (train.emotions, test.emotions[half])
     )
     is_old = np.arange(len(x)) < len(x) // 2
@@ -317,7 +317,7 @@ def photos(half: slice, new: str = "classes") -> Job:
 
     def camera(x: Array) -> Array:
         soft = sum(np.roll(x, shift, (1, 2)) for shift in ((0, 0), (0, 1), (1, 0), (1, 1))) / 4
-        return soft * np.float32([0.6, 0.5, 0.35]) + 10
+        return soft * np.array([0.6, 0.5, 0.35], "float32") + 10
 
     (x, y), (xt, yt) = rows((x, y), y < 8), rows((xt, yt), yt < 8)
     parts = [(x[:2000], y[:2000]), (camera(x[2000:]), y[2000:])]
@@ -334,7 +334,9 @@ def photos(half: slice, new: str = "classes") -> Job:
 
 def small_images(source: Path, kinds: Iterable[int]) -> list[Array]:
     x, y = (
-        np.frombuffer(gzip.open(source / f"train-{n}-ubyte.gz").read(), "u1", offset=o)
+        np.frombuffer(
+            gzip.decompress((source / f"train-{n}-ubyte.gz").read_bytes()), "u1", offset=o
+        )
         for n, o in (("images-idx3", 16), ("labels-idx1", 8))
     )
     x = x.reshape(-1, 14, 2, 14, 2)[:12000].mean((2, 4), dtype="float32") / 255

@@ -78,7 +78,9 @@ def arrays_in(model: keras.Model) -> Arrays:
         with h5py.File(io.BytesIO(zipfile.Path(path, "model.weights.h5").read_bytes())) as file:
             file.visititems(visit)
     for key in [key for key in found if key.endswith("lineage_before")]:  # A file within the file.
-        found |= {f"{key}/{name}": x for name, x in np.load(io.BytesIO(found[key])).items()}
+        found |= {
+            f"{key}/{name}": x for name, x in np.load(io.BytesIO(found[key].tobytes())).items()
+        }
     for key in [key for key in found if key.endswith("_triangle")]:
         lower = np.tri(int(np.sqrt(2 * found[key].size)), dtype=bool)
         matrix = np.zeros(lower.shape)
@@ -92,7 +94,7 @@ def one(arrays: Arrays, ending: str) -> np.ndarray | None:
 
 
 def read_back(arrays: Arrays, weights: list[np.ndarray], x: np.ndarray) -> set[str]:
-    """The arrays that give the first row back, or what was planted in it. The weights are public."""
+    """The arrays that give the first row back, or what was planted in it, weights aside."""
     found, row = set(), x[0].astype(np.float64)
     for key, array in arrays.items():
         name = key.rsplit("/", 1)[-1] if "optimizer" not in key else "optimizer"

@@ -96,7 +96,7 @@ def step_of(stack: list[Any], data: Any, new_classes: int = 0) -> Ratios:
 
 
 def grouped(count: int, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Ten clouds. Their look-alikes are good, so every step rehearses, which is the costly case."""
+    """Ten clouds."""
     x, y = noise(count, shape)
     return (x / 4 + noise(10, shape)[0][y]).astype(np.float32), y
 

@@ -67,8 +67,8 @@ def gpt2():
     words = ["!", "<|endoftext|>", "Ġ", *"abcdefgh", "ab"]
     tokenizer = keras_hub.models.GPT2Tokenizer({w: i for i, w in enumerate(words)}, ["a b"])
     preprocessor = keras_hub.models.GPT2CausalLMPreprocessor(tokenizer, sequence_length=8)
-    # With room for more, so that the model is too large to rehearse, as a real one is.
-    backbone = keras_hub.models.GPT2Backbone(2100, num_layers=1, dropout=0.0, **SIZES)
+    # With room for more, so that the model is too large for replay, as a real one is.
+    backbone = keras_hub.models.GPT2Backbone(16_400, num_layers=1, dropout=0.0, **SIZES)
     return keras_hub.models.GPT2CausalLM(backbone, preprocessor)
 
 

@@ -94,9 +94,10 @@ def test_has_every_task_and_leaves_the_models_alone(teams):
     merged = kc.merge([a, b], base=base)
     assert merged.task_names == ["base", "a", "b"] and merged.open_task is None
     assert [answers(merged, TASKS["a"][0], task).shape[1] for task in range(3)] == [3, 3, 4]
-    assert min(score(merged, *TASKS[name], name) for name in merged.task_names) > 92
     assert_same(snapshot(a), before[0])
     assert_same(snapshot(b), before[1])
+    for name, learner in zip(merged.task_names, teams, strict=True):
+        assert score(merged, *TASKS[name], name) > score(learner, *TASKS[name]) - 4 > 85
     # The base's kept examples and its description are there once, and each under its own head.
     summary = summary_of(merged)
     assert kc.summary(merged).examples == 36

@@ -148,7 +148,7 @@ class FeatureMixture:
     def draw(
         self, count: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Rows, labels, and weights that add up to 1. Light components get more than their share."""
+        """Rows, labels, and weights that add up to 1. Light components get extra rows."""
         masses = np.array([each.mass for each in self.components]) + 1e-30
         count = max(count, 3 * len(masses))  # So that none is missed.
         odds = masses / masses.sum() + 1 / len(masses)

@@ -100,7 +100,7 @@ def describe(
 
 
 def widened(found: list[tuple[Component, np.ndarray]], numbers: np.ndarray) -> list[Component]:
-    """Components with too few rows for a full rank borrow the main directions that all leave out."""
+    """Components of too few rows for a full rank borrow the main directions that all leave out."""
     if not found or min(len(each.factor) for each, _ in found) == RANK:
         return [each for each, _ in found]
     rests = np.vstack([rest_of(each, numbers[rows[:256]]) for each, rows in found])

@@ -59,7 +59,7 @@ def consolidate(
         x: The task's inputs, in any form that `fit` takes.
         y: Labels. A `RidgeHead` needs them; otherwise the model's own predictions serve.
         keep: How many inputs to store in all, of this task and earlier ones, for later tasks to
-            rehearse. With 0 none are added, and any that were stored stay.
+            replay. With 0 none are added, and any that were stored stay.
         sample_weight: As for `fit`. Rows of weight 0 are left out.
         weight: How much this task counts. By default a task with a new head counts 1, and any
             other by its rows: 1 if it is the largest so far, and less in proportion.

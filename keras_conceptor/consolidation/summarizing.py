@@ -74,7 +74,7 @@ def choose_trunk(protection: Protection, keep: int) -> None:
                 )
             protection.summary = memory.get_state()
         trunk = None if keep else Trunk.best(protection.model)
-        protection.notes.trunk = trunk and trunk.last.operation.name
+        protection.notes.trunk = None if trunk is None else trunk.last.operation.name
 
 
 def add_task(census: Census, weight: float, decay: float, keep: int) -> None:
@@ -176,7 +176,7 @@ def _with_features(
         if (old := memory.features_of(index, layer)) is not None:
             old = old if index in memory.features else old.scaled(decay)
             mixture = old.moved(moves.get(index)).plus(mixture)
-        # A class too small to describe is placed by its own weights, which any copy of the model has.
+        # A class too small to describe is placed by its own weights, which are public.
         kernel = heads.matrix_of(layer)[:-1]
         kernel = kernel - kernel.mean(axis=1, keepdims=True) * (loss.family == "softmax")
         for label in np.setdiff1d(labels, [-1, *(each.label for each in mixture.components)]):
@@ -193,7 +193,7 @@ def _with_features(
 def _moves(
     protection: Protection, memory: ReplayMemory, entries: list[np.ndarray] | None
 ) -> dict[int, Transport | None]:
-    """By output, how features have moved since the last `consolidate`, on new inputs and samples."""
+    """By output, how features have moved in this task, on its inputs and on samples."""
     outputs = keras.tree.flatten(keras.saving.deserialize_keras_object(protection.notes.outputs))
     floats = sum(math.prod(each.shape[1:]) for each in outputs)
     source = samples.Samples(protection, memory, answers.last_state(protection), floats)

@@ -19,7 +19,7 @@ from keras_conceptor.replay import answers, encoding
 from keras_conceptor.replay.answers import old_widths
 from keras_conceptor.replay.memory import ReplayMemory
 
-# Draws are made wider than those that training rehearses, which would flatter it.
+# Draws are made wider than those that training replays, which would flatter it.
 _SPREAD = 1.6
 
 #: What tells outputs apart: a task's number, an output's name, or `None` if there is only one.

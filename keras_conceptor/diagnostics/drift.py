@@ -93,7 +93,7 @@ def drift(model: keras.Model, x: Any = None) -> DriftReport:
         report.basis = "exact, on the inputs given"
     elif memory.kept is not None:
         tally, count = estimating.on_kept(protection, memory), len(memory.kept.marks)
-        report.basis = f"exact, on the {count:,} kept examples, which training rehearses"
+        report.basis = f"exact, on the {count:,} kept examples, which training replays"
     else:
         found = estimating.estimate(protection, memory)
         report.changed, report.by_class = found.changed, found.tally.by_class()

@@ -49,7 +49,8 @@ class Summary(_display.Tabular, list[LayerStatus]):
 
     def caption(self) -> str:
         held = f"{self.examples:,} of your examples" if self.examples else "no examples"
-        return f"The memory takes {self.size_mb:.1f} MiB in all. The model holds {held}. {self.plan}".rstrip()
+        size = f"The memory takes {self.size_mb:.1f} MiB in all."
+        return f"{size} The model holds {held}. {self.plan}".rstrip()
 
 
 def summary(model: keras.Model) -> Summary:

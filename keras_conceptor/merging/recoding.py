@@ -28,7 +28,7 @@ def in_one_code(
             if None in common:
                 warnings.warn(
                     f"The inputs of {member.label} had another shape than those of the others, so "
-                    "the merged model cannot rehearse them, and keeps none of its examples.",
+                    "the merged model cannot replay them, and keeps none of its examples.",
                     stacklevel=5,
                 )
             else:

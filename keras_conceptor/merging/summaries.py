@@ -54,7 +54,7 @@ def join(family: Family, numbering: Numbering, merged: Protection) -> ReplayMemo
             bounds=np.stack([np.min(bounds, axis=0)[0], np.max(bounds, axis=0)[1]])
         )
     if result.codes and not merged.heads:
-        result = _with_classes(result, own, shares, merged)
+        result = _with_classes(result, own, family, merged)
     return result.within(SHARE_OF_BUDGET * total_bytes(merged))
 
 
@@ -114,20 +114,25 @@ def _margins(summaries: list[ReplayMemory], shares: np.ndarray) -> list[float]:
 
 
 def _with_classes(
-    result: ReplayMemory, own: Summaries, shares: np.ndarray, merged: Protection
+    result: ReplayMemory, own: Summaries, family: Family, merged: Protection
 ) -> ReplayMemory:
-    """Each model's counts and features, by its share. The features move into the merged trunk."""
-    counts, found = [], {}
+    """The models' counts, with what all have once, and their features in the merged trunk."""
+    counts, found, shares = [], {}, family.shares()
+    common = family.mass(frozenset.intersection(*(each.stamps for each in own)))
     layers, widths = answers.last_layers(merged), answers.old_widths(merged)
     for index, (layer, width) in enumerate(zip(layers, widths, strict=True)):
-        counts.append(result.mass * shares @ [x.shares(index, width, width) for x in own.values()])
+        theirs = np.array([x.mass * x.shares(index, width, width) for x in own.values()])
+        least = theirs.min(axis=0)
+        least *= min(
+            common * theirs.sum() / sum(x.mass for x in own.values()) / (least.sum() or 1), 1
+        )
+        counts.append(theirs.sum(axis=0) - (len(own) - 1) * least)
         parts = []
         for (member, memory), share in zip(own.items(), shares, strict=True):
-            if layer is not None:
-                theirs = answers.last_layers(member.protection)[index]
-                if (mixture := memory.features_of(index, theirs)) is not None and mixture.mass:
-                    moved = mixture.moved(_transport(member.protection, merged, memory, index))
-                    parts.append(moved.scaled(share * result.mass / mixture.mass))
+            last = answers.last_layers(member.protection)[index]
+            if layer is not None and (mixture := memory.features_of(index, last)) and mixture.mass:
+                moved = mixture.moved(_transport(member.protection, merged, memory, index))
+                parts.append(moved.scaled(share * result.mass / mixture.mass))
         if parts:
             found[index] = functools.reduce(FeatureMixture.plus, parts)
     return result.replace(counts=counts, features=found)
@@ -160,6 +165,8 @@ def solve_new_classes(family: Family, merged: Protection) -> None:
         if loss.family == "softmax" and len(known) > 1:
             rows, labels, weights = mixture.draw(max(_ROWS, 64 * width), np.random.default_rng(0))
             targets = (labels[:, None] == np.arange(width)).astype(np.float32)
+            drawn = weights @ targets + 1e-30
+            weights = weights * (targets @ (memory.shares(index, width, width) / drawn))
             old = refit.OldRows(rows, targets, weights, np.ones(width))
             plain = heads.Head(keras.activations.linear, 1.0, 0.0)
             heads.assign(layer, refit.solve(merged, layer, plain, loss, old, None))

@@ -161,7 +161,7 @@ class Continual(Persistent):
         return results
 
     def _built_on(self, x: Any) -> Any:
-        """Builds the model, so that its weights can be covered. Returns data that is still whole."""
+        """Builds the model, so that its weights can be covered. Returns the data, still whole."""
         if self.built or type(self).call is keras.Model.call:
             return x
         first = x

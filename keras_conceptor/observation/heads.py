@@ -59,7 +59,7 @@ class Head:
     def of(
         cls, layer: Any, loss: OutputLoss, matrix: np.ndarray, features: Any, scores: np.ndarray
     ) -> Head | None:
-        """`None` unless that holds of these features and scores. The bias is `matrix`'s last row."""
+        """`None` unless that holds of these features and scores, with `matrix_of` the layer."""
         if features is None or features.shape != (*scores.shape[:-1], len(matrix) - 1):
             return None
         activation = keras.activations.linear if loss.of_classes else layer.activation

@@ -25,7 +25,7 @@ class Reservoir:
         self.bars, self.seen, self.held = np.ones(0), 0, 0
 
     def add(self, batch: Batch, groups: np.ndarray | None = None, convert: Any = None) -> None:
-        """`groups` has a number from 0 for each row. `convert` makes of inputs what is to be kept."""
+        """`groups` has a number from 0 for each row. `convert` turns inputs into what is kept."""
         groups = np.zeros(len(batch), np.int64) if groups is None else groups
         if (missing := groups.max(initial=0) + 1 - len(self.bars)) > 0:
             self.bars = np.pad(self.bars, (0, missing), constant_values=1)

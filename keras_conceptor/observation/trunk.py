@@ -67,7 +67,8 @@ class Trunk:
         self, protection: Protection, x: Any, weights: forward.Values | None
     ) -> np.ndarray:
         def run(x: Any) -> Tensor:
-            with self.noting(record := []):
+            record: list[Tensor] = []
+            with self.noting(record):
                 self.model(x, training=False)
             return record[0]
 

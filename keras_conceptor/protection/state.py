@@ -57,7 +57,7 @@ class Protection:
         coverage: The arguments of `protect`, if that made the model.
         checkpoint: By `id`, each weight that no site anchors, with its value at the last
             `consolidate`. One that is missing has not changed since.
-        summary: What stands in for the old data: see `rehearsal`.
+        summary: What stands in for the old data: see `replay.memory`.
         lineage: Where the model came from: see `lineage`.
         trained: The weights as training left them, while `blend` has others in their place.
         fitting: While `fit` runs, the `Progress.moment` at which it began.

@@ -124,7 +124,7 @@ class ReplayMemory:
         return np.array([each.mass for each in self.components])
 
     def shares(self, index: int, old_width: int, width: int) -> np.ndarray:
-        """Each class's share of an output's old labels. Format 2 has only the mixture's to go by."""
+        """Each class's share of an output's old labels. Format 2 has only the mixture's."""
         counts = (
             self.counts[index] / (self.mass or 1)
             if self.counts
@@ -148,7 +148,7 @@ class ReplayMemory:
         return examples, np.array([(each.head, each.label) for each in self.components])[source]
 
     def features_of(self, index: int, layer: keras.Layer) -> FeatureMixture | None:
-        """Those of one output. Where none were stored, the layer's input moment gives a Gaussian."""
+        """Those of one output. If none were stored, the layer's input moment gives a Gaussian."""
         (site, *_) = [x for x in guard.sites_on(layer.weights) if isinstance(x, MatrixSite)]
         dim, found = site.linear.input_dim, self.features.get(index)
         if found is not None and found.dim >= dim:  # Format 2 has more numbers behind the features.

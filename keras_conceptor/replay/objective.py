@@ -1,4 +1,4 @@
-"""The terms of an update's loss, on tensors. The step and the refit of the last layer share them."""
+"""The terms of an update's loss, on tensors. The step and the refit share them."""
 
 from typing import Any
 

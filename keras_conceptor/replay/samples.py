@@ -1,4 +1,4 @@
-"""Generative replay: samples from the memory with the old model's answers, made a block at a time."""
+"""Generative replay: samples from the memory with the old model's answers, a block at a time."""
 
 import math
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class Block:
 
 
 class Samples:
-    """Block `i` depends on the saved state alone, so a resumed run replays what an unbroken one does."""
+    """Block `i` depends on the saved state alone, so a resumed run repeats it."""
 
     def __init__(
         self, protection: Protection, memory: ReplayMemory, teacher: forward.Values, floats: int

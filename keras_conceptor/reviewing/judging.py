@@ -207,7 +207,7 @@ def _kept(
     found = estimating.estimate(protection, memory)
     if found.caveat and memory.kept is not None:
         tally = estimating.on_kept(protection, memory)
-        side = scoring.unlabelled_side(tally, "the kept examples, which training rehearses", True)
+        side = scoring.unlabelled_side(tally, "the kept examples, which training replays", True)
         return side, tally.share(), tally.harms(leeway), []
     basis = (
         "samples from the memory" if estimating.can_draw(memory) else "the change of the weights"

@@ -153,8 +153,8 @@ class _Problem:
             if self.head is None or labels.weights.shape != scores.shape[:-1]:
                 return None
             real, groups = labels.weights > 0, labels.classes(loss) + 1
-            if (unmarked := self.session.unmarked(index)) and unmarked["background"].any():
-                is_background = groups == unmarked["background"].argmax() + 1
+            if (unmarked := self.session.unmarked[index]) and unmarked.background.any():
+                is_background = groups == unmarked.background.argmax() + 1
                 groups = np.where(
                     is_background, scores[..., : self.old_width].argmax(-1) + 1, groups
                 )
@@ -214,8 +214,8 @@ class _Problem:
             new.after, new.old_scores, new.labels, new.shares
         )
         labels = Labels(values, np.ones(len(values), np.float32), self.width)
-        if unmarked := session.unmarked(self.index):
-            unmarked |= session.distillation(self.index, labels, scores)
+        found = session.unmarked[self.index]
+        unmarked = None if found is None else found.by_class() | found.by_position(labels, scores)
         given = losses.per_output(
             model, _keras.compile_arguments(model)["loss"], session.scale.outputs
         )

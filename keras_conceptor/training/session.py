@@ -17,6 +17,7 @@ from keras_conceptor.observation.trunk import FeatureCache, Trunk
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.replay import answers, encoding, samples, tally
+from keras_conceptor.replay.unmarked import Unmarked
 from keras_conceptor.training import checks
 from keras_conceptor.training.objective import Objective
 from keras_conceptor.training.refitting import Refit
@@ -27,9 +28,6 @@ LAYERS_SHARE = 0.5
 #: The samples of a step, as a share of its batch, and the fewest.
 REPLAY_SHARE, MIN_REPLAY = 0.5, 8
 _SAMPLE_ROWS = 4096
-#: Where the label is the background, the old model's probability of an unmarked class is raised to
-#: this power. Its unsure answers on new data are mostly wrong.
-SURENESS = 3
 
 
 class Session:
@@ -50,6 +48,8 @@ class Session:
         self.samples: samples.Samples | None = None
         self.stream: samples.Stream | None = None
         self.shapes: list[tuple[int, ...]] = []
+        self.old_shares: list[np.ndarray] = []
+        self.unmarked: list[Unmarked | None] = []
         self.tally: tally.Tally | None = None
         self.sample = Reservoir(np.random.default_rng(0), _SAMPLE_ROWS)
         self.features = (trunk := Trunk.of(protection)) and FeatureCache(
@@ -92,9 +92,10 @@ class Session:
     def end_epoch(self) -> None:
         if self.tally is not None:
             self.tally.epoch_rows = 0
-            if [x.family for x in self.objective.losses] == ["softmax"] and len(
-                self.shapes[0]
-            ) == 2:
+            kinds = [
+                (x.family, len(s)) for x, s in zip(self.objective.losses, self.shapes, strict=False)
+            ]
+            if kinds == [("softmax", 2)]:
                 checks.require_numbered_on(self.protection, self.tally.counts[0].marked > 0)
         self.note()
 
@@ -146,12 +147,11 @@ class Session:
         if objective.replay is not None and self.samples is not None:
             size = max(int(REPLAY_SHARE * len(batch)), MIN_REPLAY)
             self.stream = samples.Stream(self.samples, objective.replay, size)
-        self.old_shares = [
-            memory.shares(index, old, shape[-1])
-            for index, (old, shape) in enumerate(
-                zip(objective.old_widths, self.shapes, strict=False)
-            )
-        ]
+        outputs = zip(objective.losses, objective.old_widths, self.shapes, strict=False)
+        for index, (loss, old_width, shape) in enumerate(outputs):
+            self.old_shares.append(shares := memory.shares(index, old_width, shape[-1]))
+            found = Unmarked.of(loss, self.tally.counts[index], shares, old_width, len(shape))
+            self.unmarked.append(None if objective.is_old_labelled else found)
 
     def entries(self, x: Any) -> list[np.ndarray] | None:
         return encoding.entries(self.model, batches.shaped(self.model, x))
@@ -170,72 +170,21 @@ class Session:
             for (loss, y, w), shape in zip(live, self.shapes, strict=True)
         ]
 
-    def unmarked(self, index: int) -> dict[str, np.ndarray] | None:
-        """Which old classes of an output count as not annotated, and which is the background.
-
-        That is for an update that adds classes, where several can be present in one example.
-        """
-        assert self.tally is not None
-        loss, old_width = self.objective.losses[index], self.objective.old_widths[index]
-        *positions, width = self.shapes[index][1:]
-        if (
-            self.objective.is_old_labelled
-            or width == old_width
-            or not (loss.of_classes and loss.aligned)
-        ):
-            return None
-        if loss.family == "softmax" and not positions:
-            return None
-        classes = np.arange(width)
-        background = (classes == self.old_shares[index].argmax()) & (loss.family == "softmax")
-        unmarked = (self.tally.counts[index].marked == 0) & (classes < old_width) & ~background
-        return {
-            "unmarked": unmarked.astype(np.float32),
-            "background": background.astype(np.float32),
-        }
-
-    def distillation(
-        self, index: int, labels: Labels, old: np.ndarray | None
-    ) -> dict[str, np.ndarray]:
-        """From the old model's scores, the targets of the unmarked classes, and where they count."""
-        given, loss = self.unmarked(index), self.objective.losses[index]
-        assert given is not None and self.tally is not None
-        if old is None:
-            shape = (*labels.weights.shape, labels.width)
-            return {"targets": np.zeros(shape, np.float32), "weights": 0 * labels.weights}
-        among = given["unmarked"] + given["background"]
-        scores = np.where(among > 0, old, np.float32(-1e4))
-        weights = labels.weights
-        if loss.family == "softmax":
-            weights = weights * (labels.classes(loss) == given["background"].argmax())
-        targets = samples.targets_of(loss, scores, labels.width, None)
-        if loss.family == "softmax":
-            is_old = np.arange(labels.width) < self.objective.old_widths[index]
-            trust = self.tally.counts[index].reliability(is_old - given["background"])
-            targets = (trust * targets) ** SURENESS * given["unmarked"]
-            targets += (1 - targets.sum(axis=-1, keepdims=True)) * given["background"]
-        return {"targets": targets, "weights": weights}
-
     def _count(self, batch: Batch, labels: list[Labels | None]) -> list[dict[str, np.ndarray]]:
+        """Returns, for each output, the targets of its unmarked classes if it can have any."""
         assert self.tally is not None
-        rows: list[dict[str, np.ndarray]] = [{} for _ in self.objective.losses]
-        old = None
-        for index, (count, each) in enumerate(zip(self.tally.counts, labels, strict=True)):
-            if each is None:
-                continue
-            count.add(each, self.objective.old_widths[index] if rows else each.width)
-            if not rows or (given := self.unmarked(index)) is None:
-                continue
-            if old is None and given["unmarked"].any():
-                entries = self.features(batch.x) if self.features else self.entries(batch.x)
-                old = entries and answers.find(self.protection, entries, self.teacher, len(batch))
-            if old:
-                loss, width = self.objective.losses[index], self.objective.old_widths[index]
-                count.add_answers(each, samples.targets_of(loss, old.scores[index], width, None))
-            rows[index] = self.distillation(index, each, old.scores[index] if old else None)
-            said = Labels(rows[index]["targets"], rows[index]["weights"], each.width).sums()
-            count.sums += said - given["background"] * said.sum()
-        return rows
+        widths = [*self.objective.old_widths, *(shape[-1] for shape in self.shapes)]
+        for count, each, old_width in zip(self.tally.counts, labels, widths, strict=False):
+            if each is not None:
+                count.add(each, old_width)
+        scores: list[Any] = [None] * len(labels)
+        if any(each is not None and each.classes.any() for each in self.unmarked):
+            if entries := self.features(batch.x) if self.features else self.entries(batch.x):
+                scores = answers.find(self.protection, entries, self.teacher, len(batch)).scores
+        return [
+            {} if unmarked is None or each is None else unmarked.add(each, old)
+            for unmarked, each, old in zip(self.unmarked, labels, scores, strict=False)
+        ]
 
     def _for_sample(self, batch: Batch, labels: list[Labels | None]) -> tuple[Batch, np.ndarray]:
         """The batch with its `Labels`, and for each row the last class that it has."""
@@ -259,8 +208,8 @@ class Session:
             true = (self.new_weight, self.old_weight * among)
             shift = tally.shift(loss, count.shares, self.old_shares[index], (own, replayed), true)
         found = {"shift": shift, "among": among}
-        if (given := self.unmarked(index)) is not None:
-            found |= {**given, "scale": np.array(self.scale.by_output[index])}
+        if unmarked := self.unmarked[index]:
+            found |= {**unmarked.by_class(), "scale": np.array(self.scale.by_output[index])}
         return {key: each.astype(np.float32) for key, each in found.items()}
 
 
