@@ -150,7 +150,7 @@ def test_a_newer_format_is_refused(tmp_path, monkeypatch):
         model.save_weights(tmp_path / "new.weights.h5")
     with pytest.raises(ValueError, match="format version 4.*Upgrade"):
         keras.saving.load_model(tmp_path / "new.keras")
-    with pytest.raises(ValueError, match="format version 3.*Upgrade"):
+    with pytest.raises(ValueError, match="format version 4.*Upgrade"):
         model.load_weights(tmp_path / "new.weights.h5")
 
 

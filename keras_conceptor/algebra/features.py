@@ -70,7 +70,7 @@ class FeatureMixture:
             rests.append(mixtures.rest_of(each, rows[members]))
         rest = np.vstack(rests).astype(np.float64)
         residual: Moment = Whole(rest.T @ rest / max(len(rest), 1))
-        if (rank := len(rest) // mixtures.MIN_ROWS) < residual.rank:
+        if (rank := len(mixtures.originals([rest])) // mixtures.MIN_ROWS) < residual.rank:
             residual = residual.truncated(rank)
         return cls(components, residual)
 

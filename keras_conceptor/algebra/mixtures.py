@@ -12,7 +12,8 @@ from collections.abc import Mapping
 import numpy as np
 
 RANK = 12
-#: No statistic is of fewer examples than this, and each direction of a covariance takes as many.
+#: No statistic is of fewer examples than this, and each direction of a moment takes as many.
+#: Here and below, copies of an example count as one.
 MIN_ROWS = 10
 #: A direction of one component takes more: how near a row lies to those tells if it was a member.
 ROWS_PER_DIRECTION = 40
@@ -38,6 +39,10 @@ class Examples:
 
     def __getitem__(self, rows: slice | np.ndarray) -> Examples:
         return Examples(self.numbers[rows], [each[rows] for each in self.sequences])
+
+    def originals(self) -> np.ndarray:
+        """The rows that are no copy of an earlier one."""
+        return originals([self.numbers, *self.sequences])
 
     @staticmethod
     def join(parts: list[Examples]) -> Examples:
@@ -76,6 +81,18 @@ class Component:
         )
 
 
+def originals(arrays: list[np.ndarray]) -> np.ndarray:
+    """The indices of the examples, with a row in each array, that are no copy of an earlier one."""
+    columns = [
+        [
+            hash(tuple(row.flat) if array.dtype == object else row.tobytes())
+            for row in array[:, None]
+        ]
+        for array in arrays
+    ]
+    return np.sort(np.unique(columns, axis=1, return_index=True)[1])
+
+
 def describe(
     examples: Examples, labels: np.ndarray, masses: np.ndarray, most: int, head: int
 ) -> list[tuple[Component, np.ndarray]]:
@@ -83,19 +100,20 @@ def describe(
 
     Classes of too few examples are described together, with no label, or else not at all.
     """
-    _, where, sizes = np.unique(labels, return_inverse=True, return_counts=True)
-    labels = np.where(sizes[where] < MIN_ROWS, -1, labels)
     rng, least = np.random.default_rng(0), _ROWS_PER_COMPONENT[bool(examples.numbers.size)]
-    order, found = np.argsort(labels, kind="stable"), []
+    is_original, found = np.zeros(len(labels), bool), []
+    is_original[originals([labels, examples.numbers, *examples.sequences])] = True
+    where = np.unique(labels, return_inverse=True)[1]
+    labels = np.where(np.bincount(where, is_original)[where] < MIN_ROWS, -1, labels)
+    order = np.argsort(labels, kind="stable")
     for rows in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
-        groups = [rows] if len(rows) >= MIN_ROWS else []
-        if most > 1 and len(rows) >= 2 * least:
-            groups = [
-                rows[x] for x in _clusters(_coordinates(examples[rows], rng), most, least, rng)
-            ]
-        for each in groups:
+        groups, size = [rows], is_original[rows].sum()
+        if most > 1 and size >= 2 * least:
+            points = _coordinates(examples[rows], rng)
+            groups = [rows[x] for x in _clusters(points, is_original[rows], most, least)]
+        for each in groups if size >= MIN_ROWS else ():
             kind = (head, int(labels[each[0]]), float(masses[each].sum()))
-            found.append((_component(examples[each], *kind, rng), each))
+            found.append((component_of(examples[each], *kind, rng), each))
     return found
 
 
@@ -104,7 +122,7 @@ def widened(found: list[tuple[Component, np.ndarray]], numbers: np.ndarray) -> l
     if not found or min(len(each.factor) for each, _ in found) == RANK:
         return [each for each, _ in found]
     rests = np.vstack([rest_of(each, numbers[rows[:256]]) for each, rows in found])
-    rank = min(RANK, len(rests) // ROWS_PER_DIRECTION)
+    rank = min(RANK, len(originals([rests])) // ROWS_PER_DIRECTION)
     shared = _leading(rests / len(rests) ** 0.5, rank, np.random.default_rng(0))
     return [dataclasses.replace(x, factor=np.vstack([x.factor, shared])[:RANK]) for x, _ in found]
 
@@ -235,26 +253,25 @@ def stack_padded(parts: tuple[np.ndarray, ...] | list[np.ndarray]) -> np.ndarray
     return np.vstack([np.pad(part, ((0, 0), (0, width - part.shape[1]))) for part in parts])
 
 
-def _component(
+def component_of(
     examples: Examples, head: int, label: int, mass: float, rng: np.random.Generator
 ) -> Component:
-    count, mean = len(examples), examples.numbers.mean(axis=0)
-    factor = _leading(
-        (examples.numbers - mean) / count**0.5, min(RANK, count // ROWS_PER_DIRECTION), rng
-    )
+    count, mean, own = len(examples), examples.numbers.mean(axis=0), examples.originals()
+    rank = min(RANK, len(own) // ROWS_PER_DIRECTION)
+    factor = _leading((examples.numbers - mean) / count**0.5, rank, rng)
 
     def rates(values: np.ndarray) -> Counts:
         values, counts = np.unique(values, return_counts=True)
         return values, counts / count
 
-    tokens = [rates(_without_rare_words(each)) for each in examples.sequences]
+    tokens = [rates(_without_rare_words(each, own)) for each in examples.sequences]
     lengths = [rates(np.count_nonzero(each, axis=1)) for each in examples.sequences]
     return Component(head, label, mass, mean, factor, tokens, lengths)
 
 
-def _without_rare_words(sequences: np.ndarray) -> np.ndarray:
-    """All the tokens but padding."""
-    ordered = np.sort(sequences, axis=1)
+def _without_rare_words(sequences: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """All the tokens but padding. Only the `counted` rows make a word common."""
+    ordered = np.sort(sequences[counted], axis=1)
     words, texts = np.unique(ordered[np.diff(ordered, prepend=0) != 0], return_counts=True)
     tokens = sequences[sequences != 0]
     return np.where(np.isin(tokens, words[texts >= MIN_TEXTS]), tokens, RARE)
@@ -291,9 +308,13 @@ def _coordinates(examples: Examples, rng: np.random.Generator) -> np.ndarray:
 
 
 def _clusters(
-    points: np.ndarray, most: int, least: int, rng: np.random.Generator
+    every: np.ndarray, is_original: np.ndarray, most: int, least: int
 ) -> list[np.ndarray]:
-    """Halves the largest group along its main axis, again and again; then a few k-means steps."""
+    """Halves the largest group along its main axis, again and again; then a few k-means steps.
+
+    Copies take no part, and then join the nearest centre.
+    """
+    points, places = every[is_original], np.flatnonzero(is_original)
     groups = [np.arange(len(points))]
     while len(groups) < most and len(groups[-1]) >= 2 * least:
         rows = groups.pop()
@@ -307,7 +328,10 @@ def _clusters(
         if np.bincount(nearest, minlength=len(groups)).min() < least:
             break
         groups = [np.flatnonzero(nearest == index) for index in range(len(groups))]
-    return groups
+    nearest = np.argmax(every @ centres.T - np.sum(centres**2, axis=1) / 2, axis=1)
+    for index, rows in enumerate(groups):
+        nearest[places[rows]] = index
+    return [np.flatnonzero(nearest == index) for index in range(len(groups))]
 
 
 def _sentences(tokens: Counts, lengths: Counts, count: int, rng: np.random.Generator) -> np.ndarray:

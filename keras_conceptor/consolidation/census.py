@@ -1,9 +1,11 @@
 """What the replay memory needs of a task, taken from every row as it passes."""
 
+import functools
 from typing import Any
 
 import numpy as np
 
+from keras_conceptor.algebra import mixtures
 from keras_conceptor.observation import batches, losses
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.labels import Labels
@@ -56,9 +58,19 @@ class Census:
             if index == 0 and scores.ndim == 2 and loss.of_classes:
                 is_binary = scores.shape[1] == 1  # Its classes are 0 and 1.
                 groups = classes + 1 + is_binary if loss.family == "softmax" or is_binary else None
+                groups = None if groups is None else groups * real
         self.inputs.add(batch, groups)
         if seen.entries:
             self.entries.add(Batch(seen.entries, None, batch.row_weights), groups)
+
+    @functools.cached_property
+    def originals(self) -> float:
+        """Once all rows have passed, about how many of them were no copy of another."""
+        if not self.inputs.held:
+            return 0.0
+        batch = self.inputs.sample()[0]
+        share = len(mixtures.originals(batches.arrays(batch.x))) / len(batch)
+        return self.inputs.seen * share
 
 
 def _fit(labels: Labels, scores: np.ndarray) -> bool:

@@ -143,6 +143,7 @@ def _observer(protection: Protection, first: Batch, keep: int) -> Observer:
         each["spread"] if each["family"] == "other" else None for each in notes.losses.get(key, ())
     ]
     found = answers.read_losses(protection.model, spreads)
+    found = summarizing.with_known_outputs(protection, found)
     summarizing.choose_trunk(protection, keep)
     notes.losses[key] = list(map(dataclasses.asdict, found))
     specs = (batches.each(_spec, each) for each in (first.x, answers.outputs))

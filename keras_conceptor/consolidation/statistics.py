@@ -84,11 +84,16 @@ class MatrixSums:
         if sensitivity.shape[-1] > 1:
             sums["shift"] += [each.sum() for each in rows.shift_effects()]
 
-    def means(self, total_weight: float, loss_scale: float, examples: float) -> Statistics:
+    def means(
+        self, total_weight: float, loss_scale: float, examples: float, share: float
+    ) -> Statistics:
         """Spaces are means over positions. Curvature adds up over them, as the loss does.
 
         A change that is the same at every position adds up before it is squared, which pooling
         and attention make costlier by a factor that is measured here.
+
+        Args:
+            examples, share: How many are no copy of another, and their share of all.
         """
         together, apart = self.sums["shift"]
         coherence = together / apart if together > apart > 0 else 1.0
@@ -104,7 +109,9 @@ class MatrixSums:
             )
             total, squares = self.sums["sensitivity"]
             weighted = total**2 / (squares or 1) / math.prod(self.linear.groups)
-            moments = privacy.moments(moments, examples, rows, weighted, support)
+            moments = privacy.moments(
+                moments, examples, share * rows, share * weighted, share * support
+            )
         return Statistics(moments, loss_scale, float(coherence))
 
 
@@ -138,7 +145,8 @@ def gather(
         bar.update(reservoir.seen, finalize=True)
         ridges = [ridge.total() for ridge in ridge_sums]
 
-    total_weight, count = _over_processes(np.array([total_weight, reservoir.seen]))
+    counts = np.array([total_weight, reservoir.seen, census.originals])
+    total_weight, count, originals = _over_processes(counts)
     by_id = {id(weight): weight for weight in observer.weights}
     names = [f"layer '{x.name}'" for x in (*(s.layer for s in observer.sites), *observer.ridges)]
     every: list[dict] = [*(each.sums for each in matrices), *ridges, squares]
@@ -151,9 +159,9 @@ def gather(
             )
     scale = sum(loss.scale for loss in observer.losses)
     return Gathered(
-        [each.means(total_weight, scale, count) for each in matrices],
+        [each.means(total_weight, scale, originals, originals / count) for each in matrices],
         {
-            k: _smoothed(privacy.numbers(each, count) / total_weight, by_id[k], scale)
+            k: _smoothed(privacy.numbers(each, originals) / total_weight, by_id[k], scale)
             for k, each in squares.items()
         },
         ridges,

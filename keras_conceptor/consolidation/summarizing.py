@@ -22,7 +22,7 @@ from keras_conceptor.observation.observer import Observer
 from keras_conceptor.observation.trunk import Trunk
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.replay import answers, encoding, samples, tally
+from keras_conceptor.replay import answers, encoding, samples
 from keras_conceptor.replay.memory import (
     SHARE_OF_BUDGET,
     Exemplars,
@@ -61,6 +61,22 @@ def is_wanted(protection: Protection, found: list[OutputLoss], outputs: Any, kee
     )
 
 
+def with_known_outputs(protection: Protection, found: list[OutputLoss]) -> list[OutputLoss]:
+    """An output that has lost its loss keeps the last one. The memory makes room for any new."""
+    known = answers.losses_of(protection, 0)
+    if protection.heads or len(known) != len(found):
+        return found
+    pairs = [
+        (old, old if new.family == "none" else new) for old, new in zip(known, found, strict=True)
+    ]
+    was_live = [old.family != "none" for old, new in pairs if new.family != "none"]
+    if any(was_live) and not all(was_live):
+        memory = ReplayMemory.of(protection)
+        places = np.flatnonzero(was_live).tolist()
+        protection.summary = memory.with_outputs(places, len(was_live)).get_state()
+    return [new for _, new in pairs]
+
+
 def choose_trunk(protection: Protection, keep: int) -> None:
     """Until the inputs have been described. Exemplars are to be the user's own inputs."""
     memory = ReplayMemory.of(protection)
@@ -81,41 +97,45 @@ def add_task(census: Census, weight: float, decay: float, keep: int) -> None:
     observer = census.observer
     protection, model = observer.protection, observer.model
     sample, groups, stands_for = census.inputs.sample()
-    memory = ReplayMemory.of(protection).scaled(decay)
-    old_share = memory.mass / (memory.mass + weight)
-    memory = _with_margins(memory, observer, sample, old_share)
+    before = memory = ReplayMemory.of(protection).scaled(decay)
+    old_share, is_enough = memory.mass / (memory.mass + weight), census.originals >= MIN_ROWS
+    if is_enough:
+        memory = _with_margins(memory, observer, sample, old_share)
     if census.entries.held:
         sample, groups, stands_for = census.entries.sample()
         entries = sample.x
     else:
         entries = encoding.entries(model, sample.x) if observer.with_answers else None
     codes = memory.codes or (encoding.choose(model, entries) if entries else [])
-    if entries is None or not encoding.fits(codes, entries):
-        if keep:
-            raise ValueError(
-                f"Model '{model.name}' cannot replay, so `keep` must be 0. That takes one process, "
-                "inputs of one shape, at most one TaskHeads as the last layer, no state between "
-                f"batches, and at most {MAX_CLASSES:,} classes and {MAX_OUTPUTS:,} outputs."
-            )
-        protection.summary = memory.replace(mass=memory.mass + weight, is_blurred=True).get_state()
-        return
-    memory = memory.replace(codes=encoding.updated(codes, entries))
-    head, examples = int(protection.head_key()), encoding.encode(memory.codes, entries)
+    can_encode = entries is not None and encoding.fits(codes, entries)
+    if keep and not can_encode:
+        raise ValueError(
+            f"Model '{model.name}' cannot replay, so `keep` must be 0. That takes one process, "
+            "inputs of one shape, at most one TaskHeads as the last layer, no state between "
+            f"batches, and at most {MAX_CLASSES:,} classes and {MAX_OUTPUTS:,} outputs."
+        )
     room = SHARE_OF_BUDGET * total_bytes(protection)
-    if any(site.method.weighs_by_loss for site in observer.sites):
-        if not protection.heads:
-            memory = _with_features(memory, census, entries, weight, decay)
+    is_default = any(site.method.weighs_by_loss for site in observer.sites)
+    if entries is not None and not protection.heads:
+        memory = memory.replace(counts=_counts(before, census, weight, decay))
+        if is_default:
+            found = _features(before, census, entries if is_enough else None, weight, decay)
+            memory = memory.replace(features=found)
+    if entries is not None and can_encode and (is_enough or keep):
+        memory = memory.replace(codes=encoding.updated(codes, entries))
+        head, examples = int(protection.head_key()), encoding.encode(memory.codes, entries)
+        if keep:
+            kept = _chosen(memory.kept, examples, groups - 1, head, weight, keep)
+            memory = memory.replace(kept=kept)
         masses = weight * stands_for * sample.row_weights / (stands_for @ sample.row_weights)
-        trial = _described(memory.codes, examples, groups - 1, masses, head, room / 2)
+        trial = ReplayMemory()
+        if is_default:
+            trial = _described(memory.codes, examples, groups - 1, masses, head, room / 2)
         if trial.components:
             distance = _distance(protection, trial, entries, groups - 1, census.rng)
             memory = _with_inputs(memory, trial).replace(
                 distance=old_share * memory.distance + (1 - old_share) * distance
             )
-    if not protection.heads:
-        memory = _with_counts(memory, census, weight)
-    if keep:
-        memory = memory.replace(kept=_chosen(memory.kept, examples, groups - 1, head, weight, keep))
     memory = memory.replace(mass=memory.mass + weight, is_blurred=True)
     protection.summary = memory.within(room).get_state()
 
@@ -125,7 +145,7 @@ def _with_margins(
 ) -> ReplayMemory:
     model = observer.model
     of_classes = [(index, x) for index, x in enumerate(observer.losses) if x.of_classes]
-    if not of_classes or len(sample) < MIN_ROWS:
+    if not of_classes:
         return memory
     sample = forward.first_rows(model, sample, 4 * min(forward.batch_size(model), 256))
     (index, loss), share = of_classes[0], old_share if memory.margins else 0.0
@@ -145,37 +165,46 @@ def _with_margins(
     )
 
 
-def _with_counts(memory: ReplayMemory, census: Census, weight: float) -> ReplayMemory:
+def _counts(memory: ReplayMemory, census: Census, weight: float, decay: float) -> list[np.ndarray]:
+    # Format 1 has no memory, so only its layers know what its tasks count.
+    mass = memory.mass or decay * max((x.task_weight for x in census.observer.sites), default=0.0)
     counts = []
     for index, (loss, sums) in enumerate(zip(census.losses, census.sums, strict=True)):
-        old = memory.mass * memory.shares(index, len(sums), len(sums))
-        new = weight * sums / (census.totals[index] or 1)
-        counts.append(tally.padded(old, len(new)) + new if loss.of_classes else np.zeros(0))
-    return memory.replace(counts=counts)
+        both = mass * memory.shares(index, len(sums), len(sums))
+        both += weight * sums / (census.totals[index] or 1)
+        both *= (memory.mass + weight) / (mass + weight)
+        counts.append(both if loss.of_classes else np.zeros(0))
+    return counts
 
 
-def _with_features(
-    memory: ReplayMemory, census: Census, entries: list[np.ndarray], weight: float, decay: float
-) -> ReplayMemory:
-    """The old classes move as their features have, and this task's join them."""
+def _features(
+    memory: ReplayMemory,
+    census: Census,
+    entries: list[np.ndarray] | None,
+    weight: float,
+    decay: float,
+) -> dict[int, FeatureMixture]:
+    """The old classes move as their features have, and this task's join them.
+
+    `entries` is `None` if the task has too few rows to be described.
+    """
     protection, found = census.observer.protection, {}
-    is_enough = census.inputs.seen >= MIN_ROWS
-    moves = (
-        _moves(protection, memory, entries if is_enough else None)
-        if protection.progress.finished
-        else {}
-    )
+    moves = _moves(protection, memory, entries) if protection.progress.finished else {}
     for index, layer in enumerate(answers.last_layers(protection)):
-        if layer is None or not census.features[index].held:
+        if layer is None or heads.matrix_of(layer).shape[1] != len(census.sums[index]):
+            continue
+        if (old := memory.features_of(index, layer)) is not None and decay:
+            found[index] = old.scaled(1 if index in memory.features else decay).moved(
+                moves.get(index)
+            )
+        if not census.features[index].held:
             continue
         batch, groups, stands_for = census.features[index].sample()
         loss, labels = census.losses[index], groups - 1
         masses = weight * stands_for * batch.weights / (stands_for @ batch.weights)
-        most, rows = max(_IN_ALL // 2 // len(np.unique(labels)), 2), slice(None if is_enough else 0)
+        most, rows = max(_IN_ALL // 2 // len(np.unique(labels)), 2), slice(None if entries else 0)
         mixture = FeatureMixture.of(batch.x[rows], labels[rows], masses[rows], most)
-        if (old := memory.features_of(index, layer)) is not None:
-            old = old if index in memory.features else old.scaled(decay)
-            mixture = old.moved(moves.get(index)).plus(mixture)
+        mixture = found[index].plus(mixture) if index in found else mixture
         # A class too small to describe is placed by its own weights, which are public.
         kernel = heads.matrix_of(layer)[:-1]
         kernel = kernel - kernel.mean(axis=1, keepdims=True) * (loss.family == "softmax")
@@ -187,7 +216,7 @@ def _with_features(
             )
         if mixture.components:
             found[index] = mixture
-    return memory.replace(features=found)
+    return found
 
 
 def _moves(
@@ -246,9 +275,9 @@ def _described(
     room: float,
 ) -> ReplayMemory:
     """A memory of this task's inputs alone. Outliers are clipped, and all columns count alike."""
-    if len(examples) < MIN_ROWS:
+    if len(originals := examples.originals()) < MIN_ROWS:
         return ReplayMemory()
-    bounds, classes = mixtures.bounds_of(examples.numbers), len(np.unique(labels))
+    bounds, classes = mixtures.bounds_of(examples.numbers[originals]), len(np.unique(labels))
     span = np.where(bounds[1] > bounds[0], bounds[1] - bounds[0], 1)
     numbers = np.clip(examples.numbers, *bounds)
     numbers /= span

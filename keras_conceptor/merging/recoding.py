@@ -82,8 +82,7 @@ def _recoded(model: keras.Model, summary: ReplayMemory, codes: list[Code]) -> Re
 
     def described(each: Component) -> Component:
         draws = summary.replace(components=[each]).draw(np.ones(1), _DRAWS, 1.0, rng)[0]
-        labels, masses = np.full(_DRAWS, each.label), np.full(_DRAWS, each.mass / _DRAWS)
-        return mixtures.describe(translated(draws), labels, masses, 1, each.head)[0][0]
+        return mixtures.component_of(translated(draws), each.head, each.label, each.mass, rng)
 
     components, bounds = list(map(described, summary.components)), None
     if components:

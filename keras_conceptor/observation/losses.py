@@ -128,8 +128,10 @@ def resolved(loss: Any, is_sparse: bool, known: OutputLoss) -> Any:
     return keras.losses.get(loss)
 
 
-def size_on_rows(loss: Any, known: OutputLoss, y: np.ndarray) -> float:
-    """The `factor` of a loss on outputs of one position each."""
+def size_on_rows(loss: Any, known: OutputLoss, labels: np.ndarray, y: np.ndarray) -> float | None:
+    """The `factor` of a loss on outputs of one position each; `None` if it needs whole examples."""
+    if not np.isfinite(_value(loss, labels, y)):
+        return None
     return _read_one(loss, y, known.squashed, known.spread).factor
 
 

@@ -21,7 +21,9 @@ class Reservoir:
 
     def __init__(self, rng: np.random.Generator, rows: int, floats: int = 2**25) -> None:
         self.rng, self.rows, self.floats = rng, rows, floats
-        self.parts: list[tuple[Batch, np.ndarray, np.ndarray]] = []
+        #: Rows, with the group, the key and the index in `shapes` of each.
+        self.parts: list[tuple[Batch, np.ndarray, np.ndarray, np.ndarray]] = []
+        self.shapes: dict[tuple[tuple[int, ...], ...], int] = {}
         self.bars, self.seen, self.held = np.ones(0), 0, 0
 
     def add(self, batch: Batch, groups: np.ndarray | None = None, convert: Any = None) -> None:
@@ -35,7 +37,8 @@ class Reservoir:
         if len(taken):
             batch = batch[taken]
             batch.x = batch.x if convert is None else convert(batch.x)
-            self.parts.append((batch, groups[taken], keys[taken]))
+            form = self.shapes.setdefault(tuple(batch.shapes), len(self.shapes))
+            self.parts.append((batch, groups[taken], keys[taken], np.full(len(taken), form)))
             size = sum(map(math.prod, batch.shapes))
             self.rows = min(self.rows, max(self.floats // size, 8))
         if self.held > 1.5 * self.rows:
@@ -47,7 +50,7 @@ class Reservoir:
         Sequences of several lengths are padded with zeros at the end.
         """
         batches, *numbers = zip(*self.parts, strict=True)
-        groups, keys = map(np.concatenate, numbers)
+        groups, keys, forms = map(np.concatenate, numbers)
         order = np.lexsort((keys, groups))
         ranks = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
         order = order[np.lexsort((keys[order], ranks))]
@@ -55,18 +58,30 @@ class Reservoir:
         np.minimum.at(self.bars, groups[dropped], keys[dropped])
         kept = kept[np.argsort(keys[kept] / self.bars[groups[kept]])]
         shapes = [np.max(each, axis=0) for each in zip(*(x.shapes for x in batches), strict=True)]
-        batch, groups = Batch.join([_padded(x, shapes) for x in batches])[kept], groups[kept]
-        self.parts, self.held = [(batch, groups, keys[kept])], len(kept)
+        batch, groups = Batch.join([_resized(x, shapes) for x in batches])[kept], groups[kept]
+        self.parts, self.held = [(batch, groups, keys[kept], forms[kept])], len(kept)
         return batch, groups, 1 / self.bars[groups]
 
+    def by_shape(self) -> list[tuple[Batch, np.ndarray]]:
+        """The `sample` with no padding: the rows of each shape, and how many each stands for."""
+        batch, _, stands_for = self.sample()
+        forms, shapes = self.parts[0][3], list(self.shapes)
+        return [
+            (_resized(batch[forms == form], shapes[form]), stands_for[forms == form])
+            for form in np.unique(forms)
+        ]
 
-def _padded(batch: Batch, shapes: list[np.ndarray]) -> Batch:
+
+def _resized(batch: Batch, shapes: Any) -> Batch:
+    """Padded with zeros at the end of each axis, or cut."""
     if all(np.array_equal(*pair) for pair in zip(batch.shapes, shapes, strict=True)):
         return batch
     wanted = iter(shapes)
 
-    def pad(array: np.ndarray) -> np.ndarray:
-        return np.pad(array, [(0, n) for n in (0, *(next(wanted) - array.shape[1:]).astype(int))])
+    def resized(array: np.ndarray) -> np.ndarray:
+        shape = (len(array), *map(int, next(wanted)))
+        array = array[tuple(map(slice, shape))]
+        return np.pad(array, [(0, missing) for missing in np.subtract(shape, array.shape)])
 
-    flat = [None if leaf is None else pad(leaf) for leaf in keras.tree.flatten(batch.parts)]
+    flat = [None if leaf is None else resized(leaf) for leaf in keras.tree.flatten(batch.parts)]
     return Batch(*keras.tree.pack_sequence_as(batch.parts, flat))

@@ -90,7 +90,6 @@ def call(protection: Protection, tensors: list[Tensor], training: bool = False) 
 def choose(model: keras.Model, arrays: list[np.ndarray]) -> list[Code]:
     if Trunk.of(Protection.of(model)):
         return [{"kind": "numbers", "shape": list(arrays[0].shape[1:]), "dtype": "float32"}]
-    has_table = bool(structure.layers_of(model, _READ_IDS))
     tables, maskings = lookups(model), structure.layers_of(model, keras.layers.Masking)
     layers = (
         [None] * (len(arrays) - len(tables)) + tables
@@ -98,7 +97,11 @@ def choose(model: keras.Model, arrays: list[np.ndarray]) -> list[Code]:
         else [None] * len(arrays)
     )
     codes: list[Code] = []
-    for array, layer in zip(arrays, layers, strict=True):
+    may_be_ids = [
+        *_reach_tables(model),
+        *[bool(structure.layers_of(model, _READ_IDS))] * len(arrays),
+    ]
+    for array, layer, has_table in zip(arrays, layers, may_be_ids, strict=False):
         code: Code = {"kind": "numbers", "shape": list(array.shape[1:]), "dtype": array.dtype.name}
         if layer is not None and _keras.lookup_of(layer).output_mode != "int":
             code |= {
@@ -107,28 +110,25 @@ def choose(model: keras.Model, arrays: list[np.ndarray]) -> list[Code]:
                 "lookup": tables.index(layer),
                 "value": float(array[array != 0].mean()),
             }
-        elif has_table and array.ndim <= 2 and array.min() >= 0 and not (array % 1).any():
+        elif has_table and _are_ids(array):
             rows = array.reshape(len(array), -1)
             front = bool(np.sum(rows[:, 0] == 0) > np.sum(rows[:, -1] == 0))
             code |= {"kind": "tokens", "front": front, **_markers(_moved(rows, False))}
             is_padded = np.mean(rows == 0) > 0.05 and np.array_equal(rows, _moved(rows, front))
-            if 1 < rows.shape[1] <= _MAX_FIELDS and not (is_padded or _varies_in_length(model)):
+            is_text = isinstance(layer, keras.layers.TextVectorization) or _varies_in_length(model)
+            if 1 < rows.shape[1] <= _MAX_FIELDS and not (is_padded or is_text):
                 code = {"kind": "fields", "shape": code["shape"], "dtype": code["dtype"]}
         elif array.ndim <= 2:
             code["columns"] = columns.kinds_of(array.reshape(len(array), -1).astype(np.float32))
         elif maskings:
             code |= _padding(array, float(maskings[0].mask_value))
         codes.append(code)
-    for code, array in zip(codes, arrays, strict=True):  # Masks and segments follow their tokens.
+    for place, array in enumerate(arrays):  # Masks and segments follow their tokens.
         for index, other in enumerate(arrays):
-            if (
-                code["kind"] == codes[index]["kind"] == "tokens"
-                and other.shape == array.shape
-                and other.max() > 1 >= array.max()
-            ):
+            if codes[index]["kind"] == "tokens" and other.shape == array.shape and index != place:
                 values = [np.unique(array[where]) for where in (other != 0, other == 0)]
-                if all(len(each) <= 1 for each in values):
-                    code |= {
+                if all(len(each) <= 1 and np.isin(each, (0, 1)).all() for each in values):
+                    codes[place] = {key: codes[place][key] for key in ("shape", "dtype")} | {
                         "kind": "follower",
                         "of": index,
                         "values": [int(each.sum()) for each in values],
@@ -189,11 +189,14 @@ def encode(codes: list[Code], arrays: list[np.ndarray]) -> Examples:
             )
         elif code["kind"] == "tokens":
             rows = (_moved(rows, False) if code.get("front") else rows).astype(np.int64)
-            if code["last"]:
-                rows = np.where(
-                    np.arange(rows.shape[1]) == np.count_nonzero(rows, axis=1)[:, None] - 1, 0, rows
-                )
-            sequences.append(rows[:, bool(code["first"]) :])
+            places = np.arange(rows.shape[1])
+            is_last = places == np.count_nonzero(rows, axis=1)[:, None] - 1
+            is_marker = (is_last & (rows == code["last"])) | (
+                (places == 0) & (rows == code["first"])
+            )
+            if code["first"] or code["last"]:
+                rows = _moved(np.where(is_marker, 0, rows), False)
+            sequences.append(rows)
     return Examples(numbers[-1] if len(numbers) == 2 else np.hstack(numbers), sequences)
 
 
@@ -237,6 +240,27 @@ def decode(model: keras.Model, codes: list[Code], examples: Examples) -> list[np
             inside, outside = code["values"]
             arrays[index] = np.where(arrays[code["of"]] != 0, inside, outside).astype(code["dtype"])
     return arrays
+
+
+def _are_ids(array: np.ndarray) -> bool:
+    return array.ndim <= 2 and array.min() >= 0 and array.max() > 1 and not (array % 1).any()
+
+
+def _reach_tables(model: keras.Model) -> list[bool]:
+    """For each input that is not text, whether it gets to a layer that reads ids."""
+    found = []
+    for given in (
+        (x for x in model.inputs if x.dtype != "string") if structure.has_graph(model) else ()
+    ):
+        carried, readers = {id(given)}, []
+        for node in _keras.nodes(model):
+            if carried & set(map(id, node.input_tensors)):
+                layer = node.operation if isinstance(node.operation, keras.Layer) else None
+                readers += structure.layers_of(layer, _READ_IDS) if layer is not None else []
+                if layer is None or not structure.variables_of(layer):
+                    carried |= set(map(id, node.outputs))
+        found.append(bool(readers))
+    return found
 
 
 def _varies_in_length(model: keras.Model) -> bool:

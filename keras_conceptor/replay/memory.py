@@ -76,12 +76,26 @@ class ReplayMemory:
         return dataclasses.replace(self, **changes)
 
     def scaled(self, factor: float) -> Self:
+        if not factor:
+            return self.replace(components=[], bounds=None, counts=[], features={}, mass=0.0)
         return self.replace(
             components=mixtures.scaled(self.components, factor),
             counts=[factor * each for each in self.counts],
             features={index: each.scaled(factor) for index, each in self.features.items()},
             mass=factor * self.mass,
         )
+
+    def with_outputs(self, places: list[int], count: int) -> Self:
+        """For `count` outputs that have a loss, of which the earlier ones are at these places."""
+        counts = [np.zeros(0)] * count if self.counts else []
+        for place, each in zip(places, self.counts, strict=False):
+            counts[place] = each
+        features = {places[index]: each for index, each in self.features.items()}
+        moved = self.replace(counts=counts, features=features)
+        if not places[0]:
+            return moved
+        kept = self.kept and Exemplars(self.kept.examples, self.kept.marks * [1, 0, 1] - [0, 1, 0])
+        return moved.replace(components=mixtures.unlabelled(self.components), kept=kept)
 
     def blurred(self, rows: float) -> Self:
         """For a memory of format 2, whose largest task had that many rows."""

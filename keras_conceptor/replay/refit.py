@@ -70,6 +70,8 @@ def solve(
     """The layer's matrix at the least weighted loss, by L-BFGS from where it is."""
     parts: list[Any] = [old] if new is None else [old, new]
     start, total = heads.matrix_of(layer), sum(float(each.weights.sum()) for each in parts)
+    if (size := loss.scale if new is None else _size(head, loss, new, start)) is None:
+        return start
     basis = _basis(parts, has_bias=len(_keras.own_weights(layer)) > 1) / head.gain
     # A rare class has little curvature, so it takes larger steps.
     shares = old.weights @ old.targets + (0 if new is None else new.weights @ new.dense)
@@ -81,7 +83,7 @@ def solve(
     pull[-1] /= 100  # The bias is nearly free.
     given = [{k: x for k, x in vars(each).items() if k != "loss"} for each in parts]
     given = keras.tree.map_structure(_tensor, given)
-    gradient = _gradient(protection, layer, head, loss, new, total)
+    gradient = _gradient(protection, layer, head, loss, new, total, size)
 
     def change(flat: np.ndarray) -> np.ndarray:
         return flat.reshape(basis.shape[1], -1) * strides
@@ -96,6 +98,14 @@ def solve(
     options = {"maxiter": _STEPS, "maxfun": 2 * _STEPS, "ftol": 1e-6, "gtol": 0, "maxcor": 6}
     best = optimize.minimize(evaluate, first, jac=True, method="L-BFGS-B", options=options)
     return start + basis @ change(best.x) if np.isfinite(best.fun) else start
+
+
+def _size(head: heads.Head, loss: OutputLoss, new: NewRows, matrix: np.ndarray) -> float | None:
+    """The loss's scale, without its reduction and its weight among the outputs."""
+    scores = ops.convert_to_tensor(head.scores(new.features[:64], matrix))
+    outputs = ops.convert_to_numpy(objective.as_output(loss, scores, 2))
+    factor = losses.size_on_rows(new.loss, loss, new.labels[:64], outputs)
+    return factor and factor * loss.scale / loss.factor
 
 
 def _basis(parts: list[Any], has_bias: bool) -> np.ndarray:
@@ -124,14 +134,10 @@ def _gradient(
     loss: OutputLoss,
     new: NewRows | None,
     total: float,
+    size: float,
 ) -> Callable[[np.ndarray, Any], Any]:
     own = None if new is None else new.loss
     guards: list[Any] = list(map(guard.guard_of, _keras.own_weights(layer)))
-    size = loss.scale
-    if new is not None:  # Its reduction and its weight among the outputs are no part of this.
-        scores = ops.convert_to_tensor(head.scores(new.features[:64], heads.matrix_of(layer)))
-        outputs = ops.convert_to_numpy(objective.as_output(loss, scores, 2))
-        size = losses.size_on_rows(own, loss, outputs) * loss.scale / loss.factor
 
     def run(tap: Any, matrix: Tensor, given: Any, numbers: Tensor, anchor: Tensor) -> Any:
         matrix = tap("matrix", matrix)

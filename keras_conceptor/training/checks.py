@@ -44,9 +44,9 @@ def label_limits(protection: Protection) -> tuple[Any, list[Limit | None]]:
 def require_known_labels(
     protection: Protection, y: Any, limits: tuple[Any, list[Limit | None]]
 ) -> None:
-    for limit, labels in zip(
-        limits[1], losses.per_output(protection.model, y, limits[0]), strict=True
-    ):
+    outputs, each = limits
+    given = losses.per_output(protection.model, y, outputs) if each else []
+    for limit, labels in zip(each, given, strict=True):
         if limit is None or labels is None or not labels.size or labels.dtype.kind not in "biuf":
             continue
         needed = labels.shape[limit.axis] if labels.ndim == limit.rank else 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
@@ -82,15 +82,17 @@ class Refit:
         _keras.take_state_back(session.model)
         if soundness.ruined_weight(session.model):
             return
-        batch, _, stands_for = session.sample.sample()
-        entries = batch.x if session.features else session.entries(batch.x)
-        if entries is None or session.samples is None:
+        parts = session.sample.by_shape()
+        entries: list[Any] = [x.x if session.features else session.entries(x.x) for x, _ in parts]
+        if entries[0] is None or session.samples is None:
             return
         if session.samples.exist and not self._blocks:
             self._blocks = session.samples.spare_blocks()
         for index, layer in self.layers.items():
-            weights = (batch.weights[index].T * stands_for).T
-            labels = Labels(batch.y[index], weights, session.shapes[index][-1])
+            labels = [
+                Labels(x.y[index], (x.weights[index].T * stands_for).T, session.shapes[index][-1])
+                for x, stands_for in parts
+            ]
             solution = _Problem(session, index, layer).solve(entries, labels, self._blocks)
             if solution is not None:
                 self._apply(layer, solution)
@@ -121,10 +123,11 @@ class _Problem:
         self.head: heads.Head | None = None
 
     def solve(
-        self, entries: list[np.ndarray], labels: Labels, blocks: list[samples.Block]
+        self, entries: list[list[np.ndarray]], labels: list[Labels], blocks: list[samples.Block]
     ) -> np.ndarray | None:
+        """`entries` and `labels` have an item for each shape of the new data."""
         session = self.session
-        new = self._rows(entries, lambda part, _: labels[part])
+        new = self._rows(entries, lambda form, part, _: labels[form][part])
         old = None if new is None else self._old_rows(new, blocks)
         if new is None or old is None:
             return None
@@ -134,22 +137,23 @@ class _Problem:
         )
 
     def _rows(
-        self, entries: list[np.ndarray], labels_of: Callable[[slice, np.ndarray], Labels]
+        self, entries: list[list[np.ndarray]], labels_of: Callable[[int, slice, np.ndarray], Labels]
     ) -> _Rows | None:
         """`None` if the layer does not make the scores, or the labels are not of its positions."""
         source, index, loss = self.session.samples, self.index, self.loss
         assert source is not None
         kept = Reservoir(self.rng, self.count, 4 * _FLOATS)
-        for start in range(0, len(entries[0]), source.rows):
+        starts = [(k, i) for k, x in enumerate(entries) for i in range(0, len(x[0]), source.rows)]
+        for form, start in starts:
             part = slice(start, start + source.rows)
             old, new = (
-                source.answer([x[part] for x in entries], w) for w in (source.teacher, False)
+                source.answer([x[part] for x in entries[form]], w) for w in (source.teacher, False)
             )
             before, after, scores = old.inputs[index], new.inputs[index], old.scores[index]
             self.head = self.head or heads.Head.of(
                 self.layer, loss, self.old_matrix, before, scores
             )
-            labels = labels_of(part, scores).masked(old.masks[index])
+            labels = labels_of(form, part, scores).masked(old.masks[index])
             if self.head is None or labels.weights.shape != scores.shape[:-1]:
                 return None
             real, groups = labels.weights > 0, labels.classes(loss) + 1
@@ -200,13 +204,13 @@ class _Problem:
     def _replayed(self, blocks: list[samples.Block]) -> _Rows | None:
         classes = np.concatenate([block.marks[:, 1] for block in blocks])
 
-        def targets(part: slice, scores: np.ndarray) -> Labels:
+        def targets(_: int, part: slice, scores: np.ndarray) -> Labels:
             own = None if self.index else classes[part]
             values = samples.targets_of(self.loss, scores, self.old_width, own)
             return Labels(values, np.ones(scores.shape[:-1], np.float32), self.width)
 
         entries = zip(*(block.entries for block in blocks), strict=True)
-        return self._rows(list(map(np.concatenate, entries)), targets)
+        return self._rows([list(map(np.concatenate, entries))], targets)
 
     def _new_rows(self, new: _Rows) -> refit.NewRows:
         session, model = self.session, self.session.model

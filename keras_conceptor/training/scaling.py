@@ -20,7 +20,8 @@ class LossScale:
 
     Attributes:
         losses: One for each of the model's `outputs`.
-        by_output: The scale of each that is not "none".
+        by_output: The scale of each.
+        places: Of the outputs that are counted: those that the old tasks had a loss on.
     """
 
     def __init__(self, protection: Protection, weights: forward.Values) -> None:
@@ -29,10 +30,12 @@ class LossScale:
         self.losses: list[losses.OutputLoss] = []
         self.by_output: list[float] = []
         self.outputs: Any = []
+        self.places: list[int] = []
+        self._padded: int | None = None
         self.is_by_weight = self.is_masked = False
 
     def read(self, batch: Batch) -> list[tuple[int, ...]]:
-        """Returns the shape of the scores of each output that has a loss."""
+        """Returns the shape of the scores of each output that is counted."""
         if not self.weights:  # The paper's methods are not in the units of the loss.
             return []
         x = batches.shaped(self.model, forward.first_rows(self.model, batch, 64).x)
@@ -42,8 +45,18 @@ class LossScale:
         compiled = keras.tree.flatten(_keras.compile_arguments(self.model).get("loss"))[0]
         self.is_by_weight = getattr(compiled, "reduction", None) == "mean_with_sample_weight"
         self.is_masked = self.answers.mask is not None or self.losses[0].ignored is not None
-        live = [(i, loss) for i, loss in enumerate(self.losses) if loss.family != "none"]
-        return [self.answers.scores(index, loss).shape for index, loss in live]
+        mask = self.answers.mask
+        masks = [mask is not None and np.array_equal(_real(a), mask) for a in batches.arrays(x)]
+        self._padded = masks.index(True) if any(masks) else None
+        known = [losses.OutputLoss(**each) for each in self.known or ()] or self.losses
+        self.places = [place for place, loss in enumerate(known) if loss.family != "none"]
+        return [self.answers.scores(place, known[place]).shape for place in self.places]
+
+    def mask_of(self, batch: Batch) -> np.ndarray | None:
+        """That of the output, if it is off where one of the inputs is 0."""
+        if self._padded is None:
+            return None
+        return _real(batches.arrays(batches.shaped(self.model, batch.x))[self._padded])
 
     def weights_of(self, batch: Batch) -> tuple[float, float]:
         """The sum of a batch's sample weights, and the number by which Keras divides it."""
@@ -72,5 +85,8 @@ class LossScale:
 
     def _read(self, spreads: list[float | None]) -> None:
         self.losses = self.answers.read_losses(self.model, spreads)
-        live = (each for each in self.losses if each.family != "none")
-        self.by_output = [x.scale * (self.batch_size if x.summed else 1) for x in live]
+        self.by_output = [x.scale * (self.batch_size if x.summed else 1) for x in self.losses]
+
+
+def _real(steps: np.ndarray) -> np.ndarray:
+    return np.any(steps != 0, axis=tuple(range(2, steps.ndim)))

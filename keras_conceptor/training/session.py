@@ -116,8 +116,9 @@ class Session:
         self.tally.add_rows(len(batch), *self.scale.weights_of(batch))
         labels = self.labels_of(batch)
         rows = self._count(batch, labels)
-        if any(labels[index] is None for index in self.refit.layers):
-            self.refit.layers = {}
+        if unlabelled := [index for index in self.refit.layers if labels[index] is None]:
+            self.refit.layers = {k: x for k, x in self.refit.layers.items() if k not in unlabelled}
+            self.sample = Reservoir(self.sample.rng, _SAMPLE_ROWS)
         if self.refit.layers and len(batch):
             self.sample.add(*self._for_sample(batch, labels), self.features)
         self.refit.is_due = True
@@ -157,18 +158,18 @@ class Session:
         return encoding.entries(self.model, batches.shaped(self.model, x))
 
     def labels_of(self, batch: Batch) -> list[Labels | None]:
-        """For each output that has a loss."""
+        """For each output that is counted."""
         if not self.shapes:
             return []
         given = (
             losses.per_output(self.model, x, self.scale.outputs) for x in (batch.y, batch.weights)
         )
-        parts = zip(self.scale.losses, *given, strict=True)
-        live = [each for each in parts if each[0].family != "none"]
-        return [
-            Labels.read(loss, y, w, shape)
-            for (loss, y, w), shape in zip(live, self.shapes, strict=True)
-        ]
+        (y, weights), mask, found = given, self.scale.mask_of(batch), list[Labels | None]()
+        for place, shape in zip(self.scale.places, self.shapes, strict=True):
+            loss = self.scale.losses[place]
+            each = Labels.read(loss, y[place], weights[place], shape)
+            found.append(None if each is None or loss.family == "none" else each.masked(mask))
+        return found
 
     def _count(self, batch: Batch, labels: list[Labels | None]) -> list[dict[str, np.ndarray]]:
         """Returns, for each output, the targets of its unmarked classes if it can have any."""
@@ -178,7 +179,7 @@ class Session:
             if each is not None:
                 count.add(each, old_width)
         scores: list[Any] = [None] * len(labels)
-        if any(each is not None and each.classes.any() for each in self.unmarked):
+        if len(batch) and any(x is not None and x.classes.any() for x in self.unmarked):
             if entries := self.features(batch.x) if self.features else self.entries(batch.x):
                 scores = answers.find(self.protection, entries, self.teacher, len(batch)).scores
         return [
@@ -194,7 +195,8 @@ class Session:
         for loss, each in zip(self.objective.losses[:1], labels, strict=False):
             if each is not None:
                 groups = each.classes(loss).reshape(len(batch), -1).max(axis=1) + 1
-        return Batch(batch.x, *map(list, zip(*pairs, strict=True))), groups
+        x = batches.shaped(self.model, batch.x)
+        return Batch(x, *map(list, zip(*pairs, strict=True))), groups
 
     def _adjustments(self, index: int, own: float, replayed: float) -> dict[str, np.ndarray]:
         assert self.tally is not None
@@ -209,7 +211,8 @@ class Session:
             shift = tally.shift(loss, count.shares, self.old_shares[index], (own, replayed), true)
         found = {"shift": shift, "among": among}
         if unmarked := self.unmarked[index]:
-            found |= {**unmarked.by_class(), "scale": np.array(self.scale.by_output[index])}
+            scale = self.scale.by_output[self.scale.places[index]]
+            found |= {**unmarked.by_class(), "scale": np.array(scale)}
         return {key: each.astype(np.float32) for key, each in found.items()}
 
 
