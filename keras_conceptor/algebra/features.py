@@ -146,7 +146,7 @@ class FeatureMixture:
         return FeatureMixture([*self.components, found], self.residual)
 
     def draw(
-        self, count: int, rng: np.random.Generator
+        self, count: int, rng: np.random.Generator, with_guesses: bool = True
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Rows, labels, and weights that add up to 1. Light components get extra rows."""
         masses = np.array([each.mass for each in self.components]) + 1e-30
@@ -160,7 +160,9 @@ class FeatureMixture:
         if residual.diagonal.any():
             rows += np.sqrt(residual.diagonal) * rng.standard_normal(rows.shape, "f")
         weights = masses[source] / np.bincount(source)[source]
-        labels = np.array([each.label for each in self.components])[source]
+        labels = np.array([x.label if with_guesses else x.known_label for x in self.components])[
+            source
+        ]
         return rows, labels, weights / weights.sum()
 
 

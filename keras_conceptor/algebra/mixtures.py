@@ -58,6 +58,7 @@ class Component:
         mass: Their share of their task, times that task's weight.
         factor: Rows whose outer products add up to the covariance.
         tokens, lengths: For each sequence, the values that occur, and how often per example.
+        is_guessed: Whether the label is only the answer that the model gave then.
     """
 
     head: int
@@ -67,6 +68,12 @@ class Component:
     factor: np.ndarray
     tokens: list[Counts]
     lengths: list[Counts]
+    is_guessed: bool = False
+
+    @property
+    def known_label(self) -> int:
+        """An early guess is no target: it would hold back a model that has since learned better."""
+        return -1 if self.is_guessed else self.label
 
     @property
     def nbytes(self) -> int:
@@ -135,6 +142,10 @@ def rest_of(component: Component, numbers: np.ndarray) -> np.ndarray:
 
 def scaled(components: list[Component], factor: float) -> list[Component]:
     return [dataclasses.replace(each, mass=factor * each.mass) for each in components]
+
+
+def guessed(components: list[Component], is_guessed: bool) -> list[Component]:
+    return [dataclasses.replace(each, is_guessed=is_guessed) for each in components]
 
 
 def unlabelled(components: list[Component]) -> list[Component]:
@@ -213,6 +224,7 @@ def get_state(components: list[Component]) -> dict[str, np.ndarray]:
     sizes = [np.abs(each.factor).max(initial=1e-30) for each in components]
     state = {
         "kinds": np.array([(x.head, x.label, len(x.factor)) for x in components], np.int32),
+        "guessed": np.array([each.is_guessed for each in components], np.uint8),
         "masses": np.array([each.mass for each in components]),
         "means": np.array([each.mean for each in components], np.float32),
         "sizes": np.array(sizes, np.float32),
@@ -241,9 +253,18 @@ def from_state(state: Mapping[str, np.ndarray]) -> list[Component]:
     half, components = len(counts) // len(kinds) // 2, []
     for i, (head, label, _) in enumerate(kinds):
         own, factor = counts[2 * half * i : 2 * half * (i + 1)], factors[i] * state["sizes"][i]
-        mass = float(state["masses"][i])
+        mass, is_guessed = float(state["masses"][i]), "guessed" in state and state["guessed"][i]
         components.append(
-            Component(head, label, mass, state["means"][i], factor, own[:half], own[half:])
+            Component(
+                head,
+                label,
+                mass,
+                state["means"][i],
+                factor,
+                own[:half],
+                own[half:],
+                bool(is_guessed),
+            )
         )
     return components
 
@@ -379,6 +400,11 @@ def _merged(a: Component, b: Component, rng: np.random.Generator) -> Component:
         )
 
     mean = share * a.mean + (1 - share) * b.mean
-    counts = (list(map(pooled, x, y)) for x, y in ((a.tokens, b.tokens), (a.lengths, b.lengths)))
-    rank = min(RANK, len(a.factor) + len(b.factor))
-    return Component(a.head, a.label, mass, mean, _leading(rows, rank, rng), *counts)
+    return dataclasses.replace(
+        a if share >= 0.5 else b,
+        mass=mass,
+        mean=mean,
+        factor=_leading(rows, min(RANK, len(a.factor) + len(b.factor)), rng),
+        tokens=list(map(pooled, a.tokens, b.tokens)),
+        lengths=list(map(pooled, a.lengths, b.lengths)),
+    )

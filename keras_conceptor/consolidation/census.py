@@ -24,6 +24,7 @@ class Census:
         inputs: Its groups are the examples' classes plus 1, or 0 where there is no single class.
         entries: The same of the features of the model's frozen trunk, if it has one.
         sums, totals: The weighted sums of the labels by class, and of the positions.
+        is_guessed: Whether the model's own answers stand in for the labels.
     """
 
     def __init__(self, observer: Observer, rng: np.random.Generator) -> None:
@@ -34,7 +35,7 @@ class Census:
         self.inputs, self.entries = Reservoir(rng, rows), Reservoir(rng, rows)
         self.features = [Reservoir(rng, rows, _FEATURE_FLOATS) for _ in self.losses]
         self.sums: list[Any] = [0.0] * len(self.losses)
-        self.totals = [0.0] * len(self.losses)
+        self.totals, self.is_guessed = [0.0] * len(self.losses), [False] * len(self.losses)
 
     def add(self, batch: Batch, seen: Observation) -> None:
         observer, groups = self.observer, None
@@ -47,6 +48,7 @@ class Census:
             labels = Labels.read(loss, y, weights, scores.shape)
             if labels is None or not _fit(labels, scores):
                 labels = Labels.predicted(loss, scores, batch.row_weights)
+                self.is_guessed[index] = True
             labels = labels.masked(mask)
             self.sums[index] += labels.sums()
             self.totals[index] += float(labels.weights.sum(dtype=np.float64))

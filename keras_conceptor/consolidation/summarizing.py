@@ -133,6 +133,9 @@ def add_task(census: Census, weight: float, decay: float, keep: int) -> None:
             trial = _described(memory.codes, examples, groups - 1, masses, head, room / 2)
         if trial.components:
             distance = _distance(protection, trial, entries, groups - 1, census.rng)
+            trial = trial.replace(
+                components=mixtures.guessed(trial.components, census.is_guessed[0])
+            )
             memory = _with_inputs(memory, trial).replace(
                 distance=old_share * memory.distance + (1 - old_share) * distance
             )
@@ -204,6 +207,8 @@ def _features(
         masses = weight * stands_for * batch.weights / (stands_for @ batch.weights)
         most, rows = max(_IN_ALL // 2 // len(np.unique(labels)), 2), slice(None if entries else 0)
         mixture = FeatureMixture.of(batch.x[rows], labels[rows], masses[rows], most)
+        components = mixtures.guessed(mixture.components, census.is_guessed[index])
+        mixture = FeatureMixture(components, mixture.residual)
         mixture = found[index].plus(mixture) if index in found else mixture
         # A class too small to describe is placed by its own weights, which are public.
         kernel = heads.matrix_of(layer)[:-1]

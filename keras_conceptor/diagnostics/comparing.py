@@ -204,7 +204,7 @@ def on_draws(protection: Protection, memory: ReplayMemory, count: int) -> Iterat
     rng, size = np.random.default_rng(0), _chunk(protection.model)
     for start in range(0, count, size):
         examples, marks = memory.draw(masses, min(size, count - start), _SPREAD, rng)
-        weight = np.array([weight_of[head, label] for head, label in marks.tolist()])
+        weight = np.array([weight_of[head, label] for head, label, _ in marks.tolist()])
         yield from on_examples(protection, memory, examples, marks[:, 0], weight)
 
 

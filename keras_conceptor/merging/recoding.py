@@ -82,7 +82,8 @@ def _recoded(model: keras.Model, summary: ReplayMemory, codes: list[Code]) -> Re
 
     def described(each: Component) -> Component:
         draws = summary.replace(components=[each]).draw(np.ones(1), _DRAWS, 1.0, rng)[0]
-        return mixtures.component_of(translated(draws), each.head, each.label, each.mass, rng)
+        found = mixtures.component_of(translated(draws), each.head, each.label, each.mass, rng)
+        return mixtures.guessed([found], each.is_guessed)[0]
 
     components, bounds = list(map(described, summary.components)), None
     if components:

@@ -154,12 +154,13 @@ class ReplayMemory:
     def draw(
         self, weights: np.ndarray, count: int, spread: float, rng: np.random.Generator
     ) -> tuple[Examples, np.ndarray]:
-        """Samples like the old inputs, with the head and the label of each."""
+        """Samples like the old inputs, with the head, the label and the known label of each."""
         examples, source = mixtures.draw(self.components, weights, count, spread, rng)
         assert self.bounds is not None
         np.clip(examples.numbers, *self.bounds, out=examples.numbers)
         encoding.make_valid(self.codes, examples, rng)
-        return examples, np.array([(each.head, each.label) for each in self.components])[source]
+        marks = [(each.head, each.label, each.known_label) for each in self.components]
+        return examples, np.array(marks)[source]
 
     def features_of(self, index: int, layer: keras.Layer) -> FeatureMixture | None:
         """Those of one output. If none were stored, the layer's input moment gives a Gaussian."""

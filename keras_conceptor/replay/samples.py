@@ -29,7 +29,7 @@ _SPARE_ROWS, _SPARE_BLOCKS = 2048, 8
 
 @dataclass(frozen=True)
 class Block:
-    """Samples, what the old model made of them, and the head and label of each."""
+    """Samples, what the old model made of them, and the head and known label of each."""
 
     entries: list[np.ndarray]
     old: answers.Answers
@@ -61,7 +61,8 @@ class Samples:
             rows = np.resize(rng.permutation(len(memory.kept.marks)), count)
             parts.append((memory.kept.examples[rows], memory.kept.marks[rows, :2].astype(int)))
         if count := self.rows - sum(len(x) for x, _ in parts):
-            parts.append(memory.draw(memory.masses, count, spread, rng))
+            examples, marks = memory.draw(memory.masses, count, spread, rng)
+            parts.append((examples, marks[:, ::2]))
         examples, marks = parts[0]
         if parts[1:]:
             order = rng.permutation(self.rows)

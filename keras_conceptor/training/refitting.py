@@ -183,7 +183,7 @@ class _Problem:
         transport = Transport.between(
             before, after, np.pad(is_novel, (0, len(before) - len(is_novel)))
         )
-        features, labels, shares = stored.draw(self.count, self.rng)
+        features, labels, shares = stored.draw(self.count, self.rng, with_guesses=False)
         scores = self.head.scores(features, self.old_matrix)
         targets = samples.targets_of(loss, scores, self.old_width, labels)
         features = features if transport is None else transport(features, self.rng)
