@@ -1,6 +1,7 @@
 """Ten unlike updates of a trained model. The default was chosen on the first five."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +11,12 @@ import numpy as np
 from harness.experiment import FLAGS
 from keras import layers
 
-from keras_conceptor.scenarios import Dataset
+import keras_conceptor as kc
+from keras_conceptor.scenarios import Dataset, accuracy
 
 Pair = tuple[Dataset, Dataset]
 _ROWS = 12_000
+LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +32,58 @@ class Job:
     has_heads: bool = False
     decays: bool = False
     uses_sgd: bool = False
+
+    def build(self, head: keras.Layer) -> keras.Model:
+        x = self.tasks()[0].x_train
+        inputs = keras.Input(x.shape[1:], dtype=x.dtype.name)
+        return keras.Model(inputs, head(self.trunk(inputs)))
+
+    def ready(self, model: keras.Model, rows: int, loss: Any = None) -> keras.Model:
+        falling = keras.optimizers.schedules.CosineDecay(self.rate, self.epochs * -(-rows // 64))
+        rate = falling if self.decays else self.rate
+        optimizer = (
+            keras.optimizers.SGD(rate, 0.9) if self.uses_sgd else keras.optimizers.Adam(rate)
+        )
+        model.compile(optimizer, loss or ("mse" if self.units == 1 else LOSS))
+        return model
+
+    def fit(
+        self, model: keras.Model, x: np.ndarray, y: np.ndarray, loss: Any = None
+    ) -> keras.Model:
+        self.ready(model, len(x), loss).fit(x, y, batch_size=64, epochs=self.epochs, verbose=0)
+        return model
+
+    def to_protect(self, seed: int) -> keras.Model:
+        """The `trained` model, with `TaskHeads` if the job has a head for each task."""
+        if not self.has_heads:
+            return trained(self, seed)
+        weights, model = trained(self, seed).get_weights(), self.build(kc.TaskHeads(self.units))
+        for variable, value in zip(model.trainable_variables, weights, strict=True):
+            variable.assign(value)
+        return model
+
+    def scores(self, model: keras.Model) -> dict[str, float]:
+        """Of a protected model that has just learned the new task."""
+        old, new = self.tasks()
+        learned = score(model, new)
+        model.select_task(0)
+        return {"old": score(model, old), "new": learned}
+
+
+@functools.lru_cache(maxsize=1)
+def trained(job: Job, seed: int) -> keras.Model:
+    """Every update starts from this stock model, and leaves it as it is."""
+    keras.utils.set_random_seed(seed)
+    old = job.tasks()[0]
+    return job.fit(job.build(layers.Dense(job.units)), old.x_train, old.y_train)
+
+
+def score(model: keras.Model, data: Dataset, columns: slice = slice(None)) -> float:
+    """Accuracy, or 100 R² for regression."""
+    found, y = model.predict(data.x_test, batch_size=1000, verbose=0)[:, columns], data.y_test
+    if found.shape[1] > 1:
+        return accuracy(found, y)
+    return float(100 * (1 - np.mean((found.ravel() - y.ravel()) ** 2) / y.var()))
 
 
 def pictures(name: str = "mnist", change: Callable[[np.ndarray], np.ndarray] = np.copy) -> Dataset:
@@ -50,9 +105,11 @@ def shuffled(x: np.ndarray) -> np.ndarray:
 def changed(
     change: Callable[[np.ndarray], np.ndarray], name: str = "mnist", scale: int = 1
 ) -> Callable[[], Pair]:
-    return lambda: (
-        pictures(name, lambda x: scale * x),
-        pictures(name, lambda x: scale * change(x)),
+    return functools.cache(
+        lambda: (
+            pictures(name, lambda x: scale * x),
+            pictures(name, lambda x: scale * change(x)),
+        )
     )
 
 
@@ -116,6 +173,7 @@ def upside_down(x: np.ndarray) -> np.ndarray:
     return x[:, ::-1]
 
 
+@functools.cache
 def digits_then_clothes() -> Pair:
     return pictures(), pictures("fashion")
 

@@ -1,9 +1,11 @@
-"""The tenth update (load, `fit`, `consolidate`, save) against retraining on all ten parts.
+"""An update that adds a tenth of the classes, against retraining on all of them.
 
-`--data` is the folder that `corpora.py` describes. The model after nine updates is kept in
-`--output`, and serves every back end. Run it on an idle machine, once those files are there.
+`--data` is the folder that `corpora.py` describes. Each side runs in a new process, and is timed
+from its first use of Keras to its saved file. Run it on an idle machine.
 """
 
+import importlib
+import multiprocessing
 import time
 import warnings
 from collections.abc import Callable
@@ -13,7 +15,6 @@ from pathlib import Path
 import corpora
 import keras
 import numpy as np
-import suites
 from harness import experiment
 from harness.experiment import FLAGS, flags
 from keras import layers
@@ -23,7 +24,7 @@ from keras_conceptor import _display, _files
 from keras_conceptor.scenarios import Dataset, accuracy
 
 flags.DEFINE_list("jobs", None, "The jobs to run; by default all.")
-flags.DEFINE_bool("prepare", False, "Only make the files of the first nine updates.")
+flags.DEFINE_integer("epochs", None, "For both sides, in the place of each job's own.")
 
 
 @dataclass(frozen=True)
@@ -33,33 +34,77 @@ class Job:
     epochs: int
     rate: float
 
-    def model(self) -> keras.Model:
-        x = self.data().x_train
+
+@dataclass(frozen=True)
+class Run:
+    """All that a new process needs."""
+
+    job: Job
+    data: Dataset
+    epochs: int
+    folder: Path
+
+    @property
+    def old_classes(self) -> int:
+        return round(0.9 * self.data.num_classes)
+
+    def rows(self, is_new: bool) -> tuple[np.ndarray, np.ndarray]:
+        chosen = (self.data.y_train >= self.old_classes) == is_new
+        return self.data.x_train[chosen], self.data.y_train[chosen]
+
+    def trained(self, x: np.ndarray, y: np.ndarray) -> keras.Model:
         inputs = keras.Input(x.shape[1:], dtype=x.dtype.name)
-        return keras.Sequential([inputs, *self.stack(), layers.Dense(self.data().num_classes)])
+        model = keras.Sequential([inputs, *self.job.stack(), layers.Dense(int(y.max()) + 1)])
+        self.ready(model).fit(x, y, batch_size=64, epochs=self.epochs, verbose=0)
+        return model
 
-    def compile(self, model: keras.Model) -> keras.Model:
+    def ready(self, model: keras.Model) -> keras.Model:
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(keras.optimizers.Adam(self.rate), loss)
+        model.compile(keras.optimizers.Adam(self.job.rate), loss)
         return model
 
-    def load(self, path: Path) -> keras.Model:
-        """Compiles anew, since a file keeps the `jit_compile` of the back end that saved it."""
-        return self.compile(keras.saving.load_model(path, compile=False))
-
-    def fit(self, model: keras.Model, rows: np.ndarray) -> keras.Model:
-        x, y = self.data().x_train[rows], self.data().y_train[rows]
-        model.fit(x, y, batch_size=64, epochs=self.epochs, verbose=0)
+    def first(self) -> keras.Model:
+        model = self.ready(kc.protect(self.trained(*self.rows(False))))
+        model.consolidate(*self.rows(False), verbose=0)
         return model
 
-    def update(self, model: keras.Model, rows: np.ndarray) -> keras.Model:
-        data = self.data()
-        self.fit(model, rows).consolidate(data.x_train[rows], data.y_train[rows], verbose=0)
+    def retraining(self) -> keras.Model:
+        return self.trained(self.data.x_train, self.data.y_train)
+
+    def update(self) -> keras.Model:
+        # Compiled anew, since a file keeps the `jit_compile` of the back end that saved it.
+        model = self.ready(keras.saving.load_model(self.folder / "first.keras", compile=False))
+        model = kc.add_classes(model, self.data.num_classes - self.old_classes)
+        model.fit(*self.rows(True), batch_size=64, epochs=self.epochs, verbose=0)
+        model.consolidate(*self.rows(True), verbose=0)
         return model
 
+    def timed(self, side: str) -> dict[str, float]:
+        warnings.simplefilter("ignore", kc.CapacityWarning)
+        keras.utils.set_random_seed(0)
+        importlib.import_module("tensorflow")  # Keras does so on loading, whatever the back end.
+        start = time.perf_counter()
+        model = getattr(self, side)()
+        model.save(self.folder / f"{side}.keras")
+        return {"seconds": time.perf_counter() - start, "accuracy": self.score(model)}
 
-def digits() -> Dataset:
-    return corpora.images(FLAGS.data, "mnist", FLAGS.validate)
+    def score(self, model: keras.Model) -> float:
+        return accuracy(model.predict(self.data.x_test, 500, verbose=0), self.data.y_test)
+
+
+def pictures() -> Dataset:
+    """Digits and clothes in turn, so that the new classes are 9 and the ankle boot."""
+    parts = [corpora.images(FLAGS.data, name, FLAGS.validate) for name in ("mnist", "fashion")]
+    return Dataset(
+        np.concatenate([each.x_train for each in parts]),
+        np.concatenate([2 * each.y_train + index for index, each in enumerate(parts)]),
+        np.concatenate([each.x_test for each in parts]),
+        np.concatenate([2 * each.y_test + index for index, each in enumerate(parts)]),
+    )
+
+
+def dense() -> list[keras.Layer]:
+    return [layers.Flatten(), layers.Dense(400, "relu"), layers.Dense(400, "relu")]
 
 
 def convolutions() -> list[keras.Layer]:
@@ -69,51 +114,35 @@ def convolutions() -> list[keras.Layer]:
     return [*stack, layers.Flatten(), layers.Dense(64, "relu")]
 
 
+def intents() -> Dataset:
+    return corpora.intents(FLAGS.data, FLAGS.validate)
+
+
 def words() -> list[keras.Layer]:
-    table = layers.Embedding(2600, 64, mask_zero=True)
-    return [table, layers.GlobalAveragePooling1D(), layers.Dense(128, "relu"), layers.Dropout(0.3)]
+    stack = [layers.Embedding(2600, 128), layers.Conv1D(256, 3, activation="relu")]
+    return [*stack, layers.GlobalMaxPooling1D(), layers.Dropout(0.3)]
 
 
 JOBS = {
-    "dense": Job(digits, suites.mlp(400), 10, 1e-3),
-    "convolutional": Job(digits, convolutions, 6, 1e-3),
-    "text": Job(lambda: corpora.intents(FLAGS.data, FLAGS.validate), words, 15, 3e-3),
+    "dense": Job(pictures, dense, 6, 1e-3),
+    "convolutional": Job(pictures, convolutions, 3, 1e-3),
+    "text": Job(intents, words, 15, 1e-3),
 }
 
 
 def compare(name: str, job: Job) -> dict[str, float]:
-    data, folder = job.data(), Path(FLAGS.output, "update_cost" + "_validation" * FLAGS.validate)
-    rows = np.random.default_rng(0).permutation(len(data.y_train))
-    *earlier, tenth = np.array_split(rows, 10)
-    keras.utils.set_random_seed(0)
-    if FLAGS.fresh or not (folder / f"{name}_9.keras").exists():
-        model = job.compile(kc.protect(job.model(), trained=False))
-        for part in earlier:
-            job.update(model, part)
-        model.save(folder / f"{name}_9.keras")
-    if FLAGS.prepare:
-        return {}
-
-    found = {}
-    job.model()  # JAX compiles the initializers once, which neither side is to pay for alone.
-    sides = {
-        "retraining": lambda: job.fit(job.compile(job.model()), rows),
-        "update": lambda: job.update(job.load(folder / f"{name}_9.keras"), tenth),
-    }
-    for side, learn in sides.items():
-        keras.utils.set_random_seed(0)
-        start = time.perf_counter()
-        model = learn()
-        model.save(folder / f"{name}_{side}.keras")
-        found[f"{side} seconds"] = time.perf_counter() - start
-        scores = model.predict(data.x_test, batch_size=500, verbose=0)
-        found[f"{side} accuracy"] = accuracy(scores, data.y_test)
+    folder = Path(FLAGS.output, "update_cost" + "_validation" * FLAGS.validate, name)
+    run, found = Run(job, job.data(), FLAGS.epochs or job.epochs, folder), {}
+    if FLAGS.fresh or not (folder / "first.keras").exists():
+        Run(job, run.data, job.epochs, folder).timed("first")
+    for side in ("retraining", "update"):
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            found |= {f"{side} {k}": x for k, x in pool.apply(run.timed, [side]).items()}
+    found["no update"] = run.score(keras.saving.load_model(folder / "first.keras", compile=False))
     return found | {"times as fast": found["retraining seconds"] / found["update seconds"]}
 
 
 def main(_: list[str]) -> None:
-    warnings.simplefilter("ignore", kc.CapacityWarning)
-    warnings.simplefilter("ignore", kc.DriftWarning)
     results = {name: compare(name, JOBS[name]) for name in FLAGS.jobs or JOBS}
     rows = [(name, *(f"{x:.1f}" for x in each.values())) for name, each in results.items()]
     print(_display.table((keras.backend.backend(), *next(iter(results.values()))), rows))

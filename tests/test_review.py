@@ -208,15 +208,18 @@ def test_old_labels_that_are_not_annotated_are_no_fault():
 def test_odd_inputs_are_named():
     mean, spread = np.array([40.0, 0.5, 3, 900]), np.array([10.0, 0.5, 1, 200])
 
-    def texts(new_mean, new_spread):
-        found = inputs.oddities("the input", (mean, spread), (new_mean, new_spread), 200, True)
-        assert not any(each.fails for each in found)
-        return " ".join(each.text for each in found)
+    def found(new_mean, new_spread):
+        odd = inputs.oddities("the input", (mean, spread), (new_mean, new_spread), 200)
+        return {each.text: each.fails for each in odd}
 
-    assert texts(mean + spread / 2, 1.5 * spread) == ""
-    assert "255 times" in texts(255 * mean, 255 * spread)
-    assert "Columns 0 and 2" in texts(mean[[2, 1, 0, 3]], spread[[2, 1, 0, 3]])
-    assert "Column 2" in texts(mean * [1, 1, 60, 1], spread * [1, 1, 60, 1])
+    assert found(mean + spread / 2, 1.5 * spread) == {}
+    assert has(found(255 * mean, 255 * spread), "255 times", True)
+    assert has(found(5 * mean, 5 * spread), "5 times", False)
+    assert has(found(mean[[2, 1, 0, 3]], spread[[2, 1, 0, 3]]), "Columns 0 and 2", True)
+    assert has(
+        found(mean[[2, 1, 0, 3]] * [1, 9, 1, 1], spread[[2, 1, 0, 3]]), "Columns 0 and 2", True
+    )
+    assert has(found(mean * [1, 1, 60, 1], spread * [1, 1, 60, 1]), "Column 2", False)
 
 
 @pytest.mark.parametrize("classes", [2, 1000])

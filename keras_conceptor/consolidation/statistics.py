@@ -51,13 +51,18 @@ class MatrixSums:
     def __init__(self, site: MatrixSite) -> None:
         self.linear, self.layouts = site.linear, site.layouts
         self.sums = {name: np.zeros(layout.shape) for name, layout in self.layouts.items()}
-        self.sums |= {"rows": np.zeros(()), "shift": np.zeros(2)}
+        self.sums |= {"rows": np.zeros(()), "shift": np.zeros(2), "behind": np.zeros(2)}
         # For how many rows stand behind each input, and behind the sums that are weighted.
         self.diagonal = Layout(site.linear.groups, self.layouts["inputs"].dim, 0)
         self.sums |= {"fourth": np.zeros(self.diagonal.shape), "sensitivity": np.zeros(2)}
         self.is_exact = not site.method.weighs_by_loss
 
-    def add(self, use: tuple[np.ndarray, np.ndarray, np.ndarray], rng: np.random.Generator) -> None:
+    def add(
+        self,
+        use: tuple[np.ndarray, np.ndarray, np.ndarray],
+        examples: int,
+        rng: np.random.Generator,
+    ) -> None:
         linear, layouts, sums = self.linear, self.layouts, self.sums
         rows = linear.rows(*use, rng)
         gradients = rows.gradients * np.float32(rows.stands_for**0.5)
@@ -74,6 +79,8 @@ class MatrixSums:
         sums["outputs"] += layouts["outputs"].of_rows(outputs.reshape(flat))
         sums["curvature"] += layouts["curvature"].of_rows(gradients.reshape(flat))
         sums["rows"] += present.sum() / math.prod(linear.groups)
+        # A use that has no axis of examples, such as a table of positions, is of them all.
+        sums["behind"] += [examples if len(use[0]) % examples else 1, 1]
         if not self.is_exact:
             # An id stands for a row of ones and zeros, which is its own square.
             squares = (
@@ -107,6 +114,7 @@ class MatrixSums:
             support = (rows * moments["inputs"].full_diagonal()) ** 2 / (
                 self.sums["fourth"][..., 0] + 1e-300
             )
+            share *= self.sums["behind"][0] / (self.sums["behind"][1] or 1)
             total, squares = self.sums["sensitivity"]
             weighted = total**2 / (squares or 1) / math.prod(self.linear.groups)
             moments = privacy.moments(
@@ -132,7 +140,7 @@ def gather(
             seen = observer.see(batch, batch_size, int(rng.integers(2**30)))
             for sums, uses in zip(matrices, seen.uses, strict=True):
                 for use in uses:
-                    sums.add(use, rng)
+                    sums.add(use, len(batch), rng)
             for ridge, rows in zip(ridge_sums, seen.features, strict=True):
                 ridge.add(rows, batch.y, batch.row_weights)
             # Examples' signs are independent, so the square of their sum is the sum of squares.

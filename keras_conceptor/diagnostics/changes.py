@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from keras_conceptor.diagnostics.comparing import Name, Pair
 
@@ -18,6 +19,8 @@ LIMIT = 0.1
 CLASS_LIMIT = 0.4
 #: Retraining too would give this share of an old class to new classes that resemble it.
 TO_NEW_CLASSES = 0.15
+#: Two retrainings differ by about this much in a logit, and so in the answers that are near a tie.
+RETRAINING_NOISE = 1.0
 #: The chance that sampling noise alone passes a limit, for any of the classes.
 FALSE_ALARM = 0.025
 
@@ -153,8 +156,11 @@ class Tally:
             each["harm"] -= np.sum(worth * gained, axis=0)
         elif pair.kind == "many":
             worth = doubt = np.abs(2 * before - 1)
+            each["harm"] -= np.sum(worth * was * _usual_change(before, 1 - before), axis=0)
         else:
-            worth = doubt = np.diff(np.partition(before, -2, axis=1)[:, -2:], axis=1)
+            second, first = np.hsplit(np.partition(before, -2, axis=1)[:, -2:], 2)
+            worth = doubt = first - second
+            each["harm"] -= np.sum(worth * was * _usual_change(first, second), axis=0)
         each["held"] += pair.weight @ was
         each["lost"] += pair.weight @ lost
         each["count"] += was.sum(axis=0)
@@ -166,6 +172,11 @@ class Tally:
         else:
             each["to new"] += np.sum((worth * lost)[is_new], axis=0)
         return (lost | gained).any(axis=1)
+
+
+def _usual_change(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The chance that a retraining would put answers of these probabilities the other way round."""
+    return special.ndtr(np.log((second + 1e-30) / (first + 1e-30)) / RETRAINING_NOISE)
 
 
 def _harms_to_classes(name: Name, each: Any, leeway: float, allow_for_noise: bool) -> list[Harm]:

@@ -1,5 +1,6 @@
 """How an update's inputs differ from those that the memory describes."""
 
+import itertools
 import math
 
 import numpy as np
@@ -8,14 +9,16 @@ from keras_conceptor.diagnostics.changes import ratio
 from keras_conceptor.replay.memory import ReplayMemory
 from keras_conceptor.reviewing.labels import Finding
 
-#: A dark camera or a worn sensor changes sizes by less than this factor; another unit, by more.
-SCALE_FACTOR = 4.0
+#: A dark camera or a worn sensor changes sizes by less than the first factor, which earns a note.
+#: Past the second it is another unit, and the model would fail on inputs in the right one.
+SCALE_FACTOR, UNIT_FACTOR = 4.0, 10.0
 #: A column has moved if its mean is this many standard deviations off, or its spread that factor.
 FAR = 2.0
 #: Inputs are familiar if their columns' means moved by less than this many standard deviations.
 NEAR = 0.3
 # A column that hardly varies, as a rare flag, is measured against this share of the usual spread.
 _FLOOR = 0.25
+_FEW = 6
 
 #: By column, the mean and the standard deviation.
 Moments = tuple[np.ndarray, np.ndarray]
@@ -36,30 +39,40 @@ def compare(memory: ReplayMemory, numbers: np.ndarray) -> tuple[list[Finding], b
         part, start = slice(start, start + math.prod(shape)), start + math.prod(shape)
         name = f"numeric input {index}" if len(shapes) > 1 else "the input"
         before, now = ((x[0][part], x[1][part]) for x in (old, new))
-        found += oddities(name, before, now, len(numbers), len(shape) == 1)
+        if len(shape) > 1:
+            before, now = (_by_channel(each, shape[-1]) for each in (before, now))
+        found += oddities(name, before, now, len(numbers))
     moved = np.mean(_shift(old, new, _floor(old)) ** 2) if width else 0
     return found, bool(not found and moved < NEAR**2 + 2 / len(numbers))
 
 
-def oddities(name: str, old: Moments, new: Moments, rows: int, is_table: bool) -> list[Finding]:
-    """Another scale as a whole; or in a table, two columns swapped, or some that moved."""
+def oddities(name: str, old: Moments, new: Moments, rows: int) -> list[Finding]:
+    """Another scale as a whole, two columns swapped, or some that moved."""
     floor = _floor(old)
     distances = _distance(old, new, floor, rows)
-    far = [x for x in np.argsort(-distances).tolist() if distances[x] > 1] if is_table else []
-    if len(far) == 2:
-        crossed = (old[0][far], old[1][far]), (new[0][far[::-1]], new[1][far[::-1]])
+    far = [x for x in np.argsort(-distances).tolist() if distances[x] > 1]
+    # Among many columns that moved, two would have changed places by chance.
+    for pair in map(list, itertools.combinations(sorted(far), 2)) if len(far) <= _FEW else ():
+        crossed = (old[0][pair], old[1][pair]), (new[0][pair[::-1]], new[1][pair[::-1]])
         if _distance(*crossed, floor, rows).max() < 0.5:
-            text = f"Columns {min(far)} and {max(far)} of {name} each look as the other did."
-            return [Finding(f"{text} Check the order of the columns.")]
+            text = f"Columns {pair[0]} and {pair[1]} of {name} each look as the other did."
+            return [Finding(f"{text} Check the order of the columns.", True)]
     factor = float(ratio(*(math.sqrt(np.sum(x[0] ** 2 + x[1] ** 2)) for x in (new, old))))
     if np.any(old) and not 1 / SCALE_FACTOR < factor < SCALE_FACTOR:
         text = f"The values of {name} are {factor:.3g} times as large as the old ones."
-        return [Finding(f"{text} Check that they are scaled as before.")]
+        fails = not 1 / UNIT_FACTOR < factor < UNIT_FACTOR
+        return [Finding(f"{text} Check that they are scaled as before.", fails)]
     if not far:
         return []
     column, more = far[0], f", and {len(far) - 1} more moved too" if far[1:] else ""
     now, then = (f"{x[0][column]:.3g} ± {x[1][column]:.2g}" for x in (new, old))
     return [Finding(f"Column {column} of {name} is {now} and was {then}{more}. Check its unit.")]
+
+
+def _by_channel(moments: Moments, channels: int) -> Moments:
+    """The columns of a series or an image are those of its last axis."""
+    mean, spread = (each.reshape(-1, channels) for each in moments)
+    return mean.mean(axis=0), np.sqrt(mean.var(axis=0) + np.mean(spread**2, axis=0))
 
 
 def _floor(old: Moments) -> float:

@@ -89,7 +89,7 @@ def _constant(sheet: Sheet, marked: np.ndarray, shares: np.ndarray) -> list[Find
     if (
         sheet.examples < ENOUGH
         or marked.sum() > (sheet.kind == "one")
-        or marked[sheet.width :].any()
+        or (sheet.width and marked[sheet.width :].any())
     ):
         return []
     label = int(marked.argmax())

@@ -23,8 +23,6 @@ from keras_conceptor.training.objective import Objective
 from keras_conceptor.training.refitting import Refit
 from keras_conceptor.training.scaling import LossScale
 
-#: What the layers' penalties count beside replay on samples that the model takes for real inputs.
-LAYERS_SHARE = 0.5
 #: The samples of a step, as a share of its batch, and the fewest.
 REPLAY_SHARE, MIN_REPLAY = 0.5, 8
 _SAMPLE_ROWS = 4096
@@ -72,10 +70,14 @@ class Session:
         ):
             session = protection.session = cls(protection)
         session.refit.resume()
-        # Replay shows what the allowance was for, as far as its samples are like real inputs.
-        doubt = session.objective.memory.doubt if session.objective.replay else 1.0
+        # As far as samples are like real inputs, replay takes its share of the old loss from the
+        # penalty, and shows what the allowance was for.
+        objective = session.objective
+        doubt = objective.memory.doubt if objective.replay else 1.0
         for site in session.sites:
-            site.strength.assign(doubt + (1 - doubt) * LAYERS_SHARE / site.allowance)
+            site.strength.assign(
+                doubt + (1 - doubt) * (1 - objective.replay_weight) / site.allowance
+            )
         return session
 
     @property
