@@ -195,6 +195,7 @@ def test_odd_labels_fail_only_if_they_were_not_learned():
     assert has(said(old, old, y, [0.01, 0.49, 0.5]), "class 0 is 33.3%", False)
     assert said(old[y == 1], old[y == 1], y[y == 1]) == {}  # More of one class.
     assert not any(said(old, 0 * old + [0, 0, 9], 0 * y + 2, [0.5, 0.5, 0]).values())  # A new one.
+    assert has(said(old[:, :0], 0 * old + [9, 0, 0], 0 * y), "Every label", True)  # A new head.
     assert has(said(old[:, :2], old - [0, 0, 20], y), "hardly ever", True)
 
 

@@ -152,7 +152,10 @@ def _with_margins(
         return memory
     sample = forward.first_rows(model, sample, 4 * min(forward.batch_size(model), 256))
     (index, loss), share = of_classes[0], old_share if memory.margins else 0.0
-    scores = forward.answers(observer.protection, sample.x).unpadded(index, loss, sample)
+    found = forward.answers(observer.protection, sample.x)
+    scores = found.unpadded(index, loss, sample)
+    if found.mask is not None and found.mask.shape == scores.shape[:-1] and found.mask.any():
+        scores = scores[found.mask.astype(bool)]
     levels = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
     new = np.quantile(answers.margins(loss, scores), levels)
     both, weights = (

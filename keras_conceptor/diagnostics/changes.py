@@ -3,7 +3,7 @@
 import collections
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +23,9 @@ TO_NEW_CLASSES = 0.15
 RETRAINING_NOISE = 1.0
 #: The chance that sampling noise alone passes a limit, for any of the classes.
 FALSE_ALARM = 0.025
+#: Samples lie nearer to ties than real inputs, and the rows that a model was trained on lie farther
+#: from them. So samples are weighted by this power of the ratio of the two, in bins of logits.
+CALIBRATION_POWER, _MARGIN_BINS = 0.5, np.array([0.5, 1, 2, 3, 4.5, 6, 8, 11])
 
 
 def lower_bound(share: Any, count: Any, tests: int = 1) -> Any:
@@ -84,7 +87,8 @@ class Tally:
     def __init__(self, chunks: Iterable[list[Pair]] = ()) -> None:
         self.classes: dict[Name, Any] = collections.defaultdict(sums)
         self.numbers: dict[Name, Any] = collections.defaultdict(sums)
-        self._shares: dict[Any, np.ndarray] = collections.defaultdict(lambda: np.zeros(2))
+        # By bin of the old margin: the weight of what changed, and of all.
+        self._shares: dict[Any, Any] = collections.defaultdict(float)
         for pairs in chunks:
             self.add(pairs)
 
@@ -92,22 +96,33 @@ class Tally:
         """The outputs on one chunk. An example has changed if any of its answers has."""
         pairs = [pair for pair in pairs if pair.width and len(pair.after)]
         size = max((pair.example[-1] + 1 for pair in pairs), default=0)
-        changed, weight = np.zeros(size, bool), np.zeros(size)
+        changed, weight, margins = np.zeros(size, bool), np.zeros(size), np.full(size, np.inf)
         for place, pair in enumerate(pairs):
             if pair.kind == "numbers":
                 self._add_numbers(pair)
             elif pair.by_position:
-                self._shares[place] += self._add_classes(pair) @ pair.weight, pair.weight.sum()
+                self._shares[place] += _binned(self._add_classes(pair), pair.weight, pair.margins)
             else:
                 changed[pair.example] |= self._add_classes(pair)
                 weight[pair.example] = pair.weight
-        self._shares[None] += changed @ weight, weight.sum()
+                margins[pair.example] = np.minimum(margins[pair.example], pair.margins)
+        self._shares[None] += _binned(changed, weight, margins)
 
-    def share(self) -> float:
-        """Of outputs that cannot be pooled, that of the one which changed most."""
+    def share(self, margins: Sequence[float] = ()) -> float:
+        """Of outputs that cannot be pooled, that of the one which changed most.
+
+        Args:
+            margins: Quantiles of those of real inputs, if this is a tally of samples.
+        """
         moved, weight = (sum(x[k] for x in self.numbers.values()) for k in ("moved", "weight"))
-        shares = [ratio(*each) for each in self._shares.values()]
-        return float(max([min(math.sqrt(ratio(moved, weight)), 1.0), *shares]))
+        shares = [min(math.sqrt(ratio(moved, weight)), 1.0)]
+        real = _binned(0, np.ones(len(margins)), margins)[1] / max(len(margins), 1)
+        for changed, every in self._shares.values():
+            factors = ((real + 0.005) / (ratio(every, every.sum()) + 0.005)) ** (
+                CALIBRATION_POWER * bool(margins)
+            )
+            shares.append(ratio(changed @ factors, every @ factors))
+        return float(max(shares))
 
     def by_class(self) -> dict[Any, float]:
         return {
@@ -172,6 +187,13 @@ class Tally:
         else:
             each["to new"] += np.sum((worth * lost)[is_new], axis=0)
         return (lost | gained).any(axis=1)
+
+
+def _binned(changed: Any, weight: np.ndarray, margins: Any) -> np.ndarray:
+    bins = np.digitize(margins, _MARGIN_BINS)
+    return np.array(
+        [np.bincount(bins, x, len(_MARGIN_BINS) + 1) for x in (changed * weight, weight)]
+    )
 
 
 def _usual_change(first: np.ndarray, second: np.ndarray) -> np.ndarray:

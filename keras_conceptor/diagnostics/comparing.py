@@ -20,7 +20,8 @@ from keras_conceptor.replay.answers import old_widths
 from keras_conceptor.replay.memory import ReplayMemory
 
 # Draws are made wider than those that training replays, which would flatter it.
-_SPREAD = 1.6
+_SPREAD = 2.0
+_CHUNK_FLOATS = 2**22
 
 #: What tells outputs apart: a task's number, an output's name, or `None` if there is only one.
 Name = int | str | None
@@ -49,6 +50,14 @@ class Pair:
     by_position: bool = False
     spread: float = 1.0
     truth: np.ndarray | None = None
+
+    @property
+    def margins(self) -> np.ndarray:
+        """For each row, how far a logit had to move to change an old answer."""
+        old = self.before[:, : self.width]
+        if self.kind == "many":
+            return np.abs(np.log(old + 1e-30) - np.log(1 - old + 1e-30)).min(axis=1)
+        return np.diff(np.log(np.partition(self.before, -2)[:, -2:] + 1e-30))[:, 0]
 
     def said(self, probabilities: np.ndarray) -> np.ndarray:
         """Whether each class is the answer, or one of them."""
@@ -201,7 +210,8 @@ def on_draws(protection: Protection, memory: ReplayMemory, count: int) -> Iterat
     weights = 2 * shares / (shares + 1 / len(groups))
     weight_of = dict(zip(map(tuple, groups.tolist()), weights, strict=True))
     masses = memory.masses / np.maximum(weights[group.ravel()], 1e-30)
-    rng, size = np.random.default_rng(0), _chunk(protection.model)
+    fitting = max(_CHUNK_FLOATS // (memory.components[0].mean.size or 1), 8)
+    rng, size = np.random.default_rng(0), min(_chunk(protection.model), fitting)
     for start in range(0, count, size):
         examples, marks = memory.draw(masses, min(size, count - start), _SPREAD, rng)
         weight = np.array([weight_of[head, label] for head, label, _ in marks.tolist()])

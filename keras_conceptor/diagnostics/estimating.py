@@ -11,10 +11,10 @@ from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.replay.memory import ReplayMemory
 
-#: Past this `ReplayMemory.distance` the model answers draws otherwise than real inputs.
-FAR = 0.13
-#: On such draws a good update changes many answers too, so only a collapse counts as harm.
-FAR_LEEWAY = 0.4
+#: Past this `ReplayMemory.doubt` the model answers samples otherwise than real inputs.
+FAR = 0.25
+#: On such samples a good update changes many answers too: the limits rise by this times the doubt.
+LEEWAY = 0.1
 # Enough draws to tell a class that vanishes from noise; fewer, down to a floor, of large inputs.
 _DRAWS, _DRAWS_PER_CLASS, _MIN_DRAWS, _MAX_FLOATS = 2048, 48, 256, 2**25
 
@@ -46,13 +46,12 @@ def estimate(protection: Protection, memory: ReplayMemory) -> Estimate:
         )
         return Estimate(Tally(), changed, caveat, size=size)
     tally = Tally(comparing.on_draws(protection, memory, _count(memory)))
-    if memory.distance <= FAR:
-        return Estimate(tally, tally.share())
     caveat = (
         "The model sees the memory's samples as far from real inputs, so the truth may be much "
         "better or much worse."
     )
-    return Estimate(tally, tally.share(), caveat, FAR_LEEWAY)
+    changed = tally.share(memory.margins if memory.is_blurred else ())
+    return Estimate(tally, changed, caveat if memory.doubt > FAR else "", LEEWAY * memory.doubt)
 
 
 def can_draw(memory: ReplayMemory) -> bool:
@@ -64,7 +63,7 @@ def seems_harmless(protection: Protection, memory: ReplayMemory) -> bool:
     if not can_draw(memory):
         return False
     glance = Tally(comparing.on_draws(protection, memory, max(_count(memory) // 8, _MIN_DRAWS)))
-    leeway = (FAR_LEEWAY if memory.distance > FAR else 0) - changes.LIMIT / 2
+    leeway = LEEWAY * memory.doubt - changes.LIMIT / 2
     return not glance.harms(leeway, allow_for_noise=False)
 
 

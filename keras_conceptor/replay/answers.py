@@ -121,14 +121,9 @@ def of_head(
     return [(losses[0], answers.features @ matrix[:-1] + matrix[-1])]
 
 
-def decisions(loss: OutputLoss, scores: np.ndarray) -> np.ndarray:
-    """The class at each position, or for classes that do not exclude each other, yes or no."""
-    return scores.argmax(axis=-1) if loss.family == "softmax" else (scores > 0).astype(np.int64)
-
-
 def margins(loss: OutputLoss, scores: np.ndarray) -> np.ndarray:
-    """How far one logit would have to move to change each decision."""
+    """How far one logit would have to move to change an answer, at each position."""
     if loss.family != "softmax":
-        return np.abs(scores)
+        return np.abs(scores).min(axis=-1)
     second, first = np.moveaxis(np.partition(scores, -2, axis=-1)[..., -2:], -1, 0)
     return first - second

@@ -112,6 +112,7 @@ class ReplayMemory:
         return self.replace(
             components=components,
             bounds=bounds,
+            margins=[],  # They are of single labels, where format 3 has those of examples.
             is_blurred=True,
             features={k: x for k, x in found.items() if x.components},
         )
