@@ -101,6 +101,18 @@ def protected(job: Job, seed: int, patch: Any = None, **settings: Any) -> Models
         yield step, model
 
 
+def fading(job: Job, seed: int) -> Models:
+    """`update` with `decay="auto"`. A rejected update leaves the model as it was."""
+    model = job.ready(kc.protect(first_model(job, seed)))
+    model.consolidate(*job.parts[0], verbose=0)
+    for step, data in job.updates():
+        with contextlib.suppress(kc.UpdateRejected):
+            kc.update(
+                model, *data, decay="auto", batch_size=job.batch, epochs=job.epochs, verbose=0
+            )
+        yield step, model
+
+
 def retrained(job: Job, seed: int) -> Models:
     for step in filter(job.is_scored, range(1, len(job.parts))):
         yield (
@@ -125,6 +137,7 @@ def tuned(job: Job, seed: int, buffer: float = 0.0) -> Models:
 
 METHODS: dict[str, Callable[[Job, int], Models]] = {
     "protected": protected,
+    "fading": fading,
     "retrained": retrained,
     "tuned": tuned,
     "buffer": functools.partial(tuned, buffer=BUFFER),

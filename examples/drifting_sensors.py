@@ -20,6 +20,7 @@ from keras_conceptor.scenarios import accuracy
 
 flags.DEFINE_integer("epochs", 30, "Epochs per batch, and in all for retraining.", lower_bound=1)
 flags.DEFINE_integer("keep", 0, "Examples that the model may store.", lower_bound=0)
+flags.DEFINE_bool("auto", False, "Also run `update` with decay='auto'.")
 Examples = tuple[np.ndarray, np.ndarray]
 
 
@@ -68,6 +69,17 @@ def protected(train: list[Examples], test: list[Examples]) -> keras.Model:
     return model
 
 
+def fading(train: list[Examples], test: list[Examples]) -> keras.Model:
+    model = fit(kc.protect(build(), trained=False), *train[0])
+    model.consolidate(*train[0], verbose=0)
+    for x, y in train[1:]:
+        try:
+            kc.update(model, x, y, decay="auto", batch_size=64, epochs=FLAGS.epochs, verbose=0)
+        except kc.UpdateRejected as error:
+            print(error)
+    return model
+
+
 def finetuned(train: list[Examples], test: list[Examples]) -> keras.Model:
     model = build()
     for x, y in train:
@@ -97,7 +109,13 @@ def main(_: list[str]) -> None:
     except (OSError, ValueError) as error:
         sys.exit(f"{error}\n\n{__doc__}")
     x, y = joined(test)
-    for method in (protected, finetuned, retrained, *[rehearsed] * bool(FLAGS.keep)):
+    for method in (
+        protected,
+        finetuned,
+        retrained,
+        *[rehearsed] * bool(FLAGS.keep),
+        *[fading] * FLAGS.auto,
+    ):
         scores = []
         for seed in range(FLAGS.seeds):
             keras.utils.set_random_seed(seed)

@@ -18,6 +18,7 @@ import keras_conceptor as kc
 
 flags.DEFINE_integer("epochs", 15, "Epochs per quarter, and in all for retraining.", lower_bound=1)
 HOURS, WEATHER = 24, ("workingday", "temp", "hum", "windspeed", "weathersit")
+flags.DEFINE_bool("auto", False, "Also run `update` with decay='auto'.")
 Examples = tuple[np.ndarray, np.ndarray]
 
 
@@ -58,6 +59,17 @@ def protected(quarters: list[Examples]) -> keras.Model:
     return model
 
 
+def fading(quarters: list[Examples]) -> keras.Model:
+    model = fit(kc.protect(build(), trained=False), *quarters[0])
+    model.consolidate(*quarters[0], verbose=0)
+    for x, y in quarters[1:]:
+        try:
+            kc.update(model, x, y, decay="auto", batch_size=64, epochs=FLAGS.epochs, verbose=0)
+        except kc.UpdateRejected as error:
+            print(error)
+    return model
+
+
 def finetuned(quarters: list[Examples]) -> keras.Model:
     model = build()
     for x, y in quarters:
@@ -75,7 +87,7 @@ def main(_: list[str]) -> None:
     except (OSError, ValueError) as error:
         sys.exit(f"{error}\n\n{__doc__}")
     print("Mean absolute error, in rentals an hour, over all quarters")
-    for method in (protected, finetuned, retrained):
+    for method in (protected, finetuned, retrained, *[fading] * FLAGS.auto):
         errors = []
         for seed in range(FLAGS.seeds):
             keras.utils.set_random_seed(seed)

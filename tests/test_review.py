@@ -64,6 +64,16 @@ def test_new_classes_are_kept_and_measured_on_old_data(model):
     assert learned.calibration[1] < learned.calibration[0]
 
 
+def test_corrections_count_for_more_than_their_number(model):
+    x, y = blobs([3], 30)
+    wrong = (answers(model, x).argmax(1)[0] + 1) % 3 + 0 * y
+    assert "not learned" in str(rejected(model, x, wrong, corrections=True, epochs=0))
+    fixed, (old_x, old_y) = pickle.loads(pickle.dumps(model)), blobs([0, 1, 2], seed=2)
+    review = kc.update(fixed, x, wrong, corrections=True, epochs=20, verbose=0)
+    assert review.learned.wrong_to_right > 25
+    assert np.mean(answers(fixed, old_x).argmax(1) == old_y) > 0.95
+
+
 def test_spoiled_updates_are_rejected(model):
     x, y = blobs([0, 1, 2], seed=3)
     assert "Nothing was learned" in str(rejected(model, x, np.random.default_rng(0).permutation(y)))

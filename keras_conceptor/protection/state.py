@@ -63,6 +63,7 @@ class Protection:
         fitting: While `fit` runs, the `Progress.moment` at which it began.
         session: What the open task has gathered from its data: see `training.session`.
         fading: The factor, from 0 to 1, by which finished tasks count in the present `fit`.
+        least_weight: What the new data counts there at least, if the largest task counts 1.
         scratch: Traced functions and the like, which are not saved.
     """
 
@@ -74,7 +75,7 @@ class Protection:
         self.lineage: State = {}
         self.trained: list[tuple[keras.Variable, np.ndarray]] | None = None
         self.session: Any = None
-        self.fading = 1.0
+        self.fading, self.least_weight = 1.0, 0.0
         self.scratch: dict[str, Any] = {}
         self.fitting: tuple[int, int | None] | None = None
 

@@ -92,6 +92,7 @@ def judge(
     decay: float = 1.0,
     leeway: float = 0.0,
     not_held_out: str = "",
+    corrections: bool = False,
 ) -> Review:
     """The review of the open task.
 
@@ -102,6 +103,7 @@ def judge(
         decay: That of the update, for the record.
         leeway: The share of the old answers that the user gives up.
         not_held_out: Why `new` is data that training saw; empty if it is not.
+        corrections: Whether the rows were picked for being wrong, so that their labels are odd.
     """
     memory, sample = ReplayMemory.of(protection), Reservoir(np.random.default_rng(0), _SAMPLE_ROWS)
 
@@ -120,7 +122,10 @@ def judge(
         place = names.index(sheet.name) if sheet.name in names else 0
         present = (marked or {}).get(sheet.name, sheet.sums["y"] > 0)
         shares = _old_shares(protection, memory, place, sheet)
-        found += labels.findings(sheet, present, shares, is_familiar)
+        if corrections:
+            found += labels.uncorrected(sheet)
+        else:
+            found += labels.findings(sheet, present, shares, is_familiar)
     kept, changed, harms, notes = _kept(protection, memory, old, leeway)
     if not card.sheets:
         notes.append("The new data has no labels, so what was learned is not known.")

@@ -77,6 +77,20 @@ def findings(
     return found + _rates(sheet, shares)
 
 
+def uncorrected(sheet: Sheet) -> list[Finding]:
+    """Corrections fail unless they halve the wrong answers, or the squared error."""
+    each = sheet.sums
+    if sheet.kind == "numbers":
+        before, after = each["error before"], each["error after"]
+    else:
+        before, after = each["wrong before"], each["wrong after"]
+    text = (
+        f"The corrections were not learned: {ratio(after, before):.0%} of the error remains. Train "
+        "for more epochs. If the labels contradict much of the old data, give `update` a `decay`."
+    )
+    return [Finding(text, True)] if after > before / 2 else []
+
+
 def _constant_numbers(sheet: Sheet) -> list[Finding]:
     if sheet.examples < ENOUGH or np.any(sheet.scatter("y", "y") > 1e-9 * sheet.sums["yy"]):
         return []

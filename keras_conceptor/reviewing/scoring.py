@@ -77,6 +77,8 @@ class Sheet:
         right_before, right_after = ((said == truth).all(axis=1) for said in (was, now))
         each["right to wrong"] += np.sum(right_before & ~right_after)
         each["wrong to right"] += np.sum(~right_before & right_after)
+        each["wrong before"] += np.sum(~right_before)
+        each["wrong after"] += np.sum(~right_after)
         each["examples"] += changes.count_examples(pair, truth)
         for when, said, chances in (("before", was, pair.before), ("after", now, pair.after)):
             each[f"said {when}"] += said.sum(axis=0)

@@ -10,7 +10,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor import _checks
+from keras_conceptor import _checks, _keras
 from keras_conceptor.diagnostics import comparing
 from keras_conceptor.models import attaching, begin_task, consolidate
 from keras_conceptor.observation.batches import Batch
@@ -23,6 +23,9 @@ from keras_conceptor.surgery.undo import rollback
 
 #: What `decay="auto"` tries: from keeping all, to little more than fine-tuning.
 DECAYS = (1.0, 0.3, 0.1, 0.01)
+#: What corrections count at least, if the largest task counts 1. By their rows they would change
+#: nothing, and at 1 they cost other answers.
+CORRECTIONS_WEIGHT = 0.2
 # The callbacks that steer training and write nothing. Only these take part in the trials.
 _STEERING = (
     keras.callbacks.EarlyStopping,
@@ -64,6 +67,7 @@ def update(
     old: Any = None,
     accept: Callable[[Review], bool] | None = None,
     decay: float | str = 1,
+    corrections: bool = False,
     **fit_options: Any,
 ) -> Review:
     """Trains on new data, reviews the result, and consolidates it if it is sound.
@@ -81,6 +85,8 @@ def update(
         decay: The factor, from 0 to 1, by which all earlier data counts, in this training and from
             now on. Below 1, the review lets old answers give way. With "auto", for data in order
             of time, several are tried, and the one that best predicts the latest rows is used.
+        corrections: Whether these are a few examples that the model gets wrong, with their right
+            labels. They then count for more than their number, and none is held out.
         **fit_options: For `fit`. `validation_split` is the share to hold out.
 
     Returns:
@@ -107,7 +113,9 @@ def update(
         old = holding_out.checked(old, None, "old")
         judging.census(protection, comparing.read(model, old))
     given = judging.old_data(options.get("validation_data"), "validation_data")
-    if given is None:
+    if given is None and corrections:
+        split = latest = Split(data, data, steps, "every correction is to be learned")
+    elif given is None:
         split = holding_out.split(data, steps, share)
         latest = holding_out.split(data, steps, share, latest=True) if decay == "auto" else split
     else:
@@ -130,10 +138,18 @@ def update(
         factor = (
             _best_decay(protection, latest, options, share) if decay == "auto" else float(decay)
         )
-        _fit(protection, split, factor, options, share)
+        with _keras.overriding(protection, "least_weight", CORRECTIONS_WEIGHT * corrections):
+            _fit(protection, split, factor, options, share)
         leeway = 1.0 if decay == "auto" and not latest.not_held_out else 1 - factor
         review = judging.judge(
-            protection, split.read(model), old, marked, factor, leeway, split.not_held_out
+            protection,
+            split.read(model),
+            old,
+            marked,
+            factor,
+            leeway,
+            split.not_held_out,
+            corrections,
         )
         if review.passed and accept is not None and not accept(review):
             review = dataclasses.replace(review, reasons=["`accept` refused the update."])

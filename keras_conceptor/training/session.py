@@ -89,7 +89,7 @@ class Session:
     def new_weight(self) -> float:
         if not (self.counts_by_rows and self.notes.rows and self.tally):
             return 1.0
-        return min(self.tally.rows / self.notes.rows, 1.0)
+        return min(max(self.tally.rows / self.notes.rows, self.protection.least_weight), 1.0)
 
     def end_epoch(self) -> None:
         if self.tally is not None:
