@@ -12,7 +12,7 @@ from keras_conceptor.diagnostics.comparing import Name, Pair
 
 #: An old answer of this probability or more was sure.
 SURE = 0.9
-_BINS, _FLOOR = 10, 1e-7
+_BINS = 10
 
 
 @dataclass(frozen=True)
@@ -170,5 +170,5 @@ def _loss(pair: Pair) -> np.ndarray:
     assert pair.truth is not None
     if pair.kind == "numbers":
         return np.mean(((pair.after - pair.truth) / pair.spread) ** 2, axis=1)
-    chances = np.where(pair.truth, pair.after, 1 - pair.after * (pair.kind == "many"))
-    return -np.log(np.maximum(chances, _FLOOR)).sum(axis=1)
+    # Wrong answers. By a cross-entropy, old data would be given up to make right ones surer.
+    return np.any(pair.said(pair.after) != pair.truth, axis=1).astype(np.float64)

@@ -22,7 +22,7 @@ from keras_conceptor.reviewing.scoring import Side
 from keras_conceptor.surgery.undo import rollback
 
 #: What `decay="auto"` tries: from keeping all, to little more than fine-tuning.
-DECAYS = (1.0, 0.3, 0.1, 0.01)
+DECAYS = (1.0, 0.3, 0.1)
 #: What corrections count at least, if the largest task counts 1. By their rows they would change
 #: nothing, and at 1 they cost other answers.
 CORRECTIONS_WEIGHT = 0.2

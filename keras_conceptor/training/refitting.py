@@ -95,7 +95,9 @@ class Refit:
             ]
             solution = _Problem(session, index, layer).solve(entries, labels, self._blocks)
             if solution is not None:
-                self._apply(layer, solution)
+                # As old data fades an update becomes fine-tuning, which a refit would overfit.
+                trained = heads.matrix_of(layer)
+                self._apply(layer, trained + session.protection.fading * (solution - trained))
 
 
 @dataclass(frozen=True)
