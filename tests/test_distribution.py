@@ -19,19 +19,15 @@ def folder(tmp_path_factory):
     return path
 
 
-def assert_as_on_one_device(folder, name, reference="one"):
-    assert_allclose(
-        np.load(folder / f"{name}.npy"), np.load(folder / f"{reference}.npy"), atol=1e-4
-    )
-    one, other = (keras.saving.load_model(folder / f"{each}.keras") for each in (reference, name))
+def assert_as_on_one_device(folder, name):
+    assert_allclose(np.load(folder / f"{name}.npy"), np.load(folder / "one.npy"), atol=1e-4)
+    one, other = (keras.saving.load_model(folder / f"{each}.keras") for each in ("one", name))
     assert other.num_tasks == 2
     for expected, found in zip(one.layers, other.layers, strict=True):
         saved = [{}, {}]
         expected.save_own_variables(saved[0])
         found.save_own_variables(saved[1])
         for key, value in saved[0].items():
-            if reference != "one" and key.startswith("model.summary_"):
-                continue  # Each process describes its own shard, for the estimate of `drift`.
             assert_allclose(np.array(saved[1][key]), np.array(value), atol=1e-4, err_msg=key)
 
 
@@ -55,4 +51,10 @@ def test_two_processes_each_with_its_own_shard(folder):
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda process: python(PROGRAM, folder, port, process), (0, 1)))
     for process in (0, 1):
-        assert_as_on_one_device(folder, f"process_{process}", "unrehearsed")
+        assert_as_on_one_device(folder, f"process_{process}")
+    one, first, second = (
+        np.load(folder / f"{name}_classes.npy") for name in ("one", "process_0", "process_1")
+    )
+    assert_allclose(first, second, atol=0)
+    assert np.abs(first - one).mean() < 0.01
+    assert np.mean(first.argmax(axis=1) == np.arange(512) % 4) > 0.9

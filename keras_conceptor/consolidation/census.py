@@ -1,10 +1,12 @@
 """What the replay memory needs of a task, taken from every row as it passes."""
 
 import functools
+import pickle
 from typing import Any
 
 import numpy as np
 
+from keras_conceptor import backend
 from keras_conceptor.algebra import mixtures
 from keras_conceptor.observation import batches, losses
 from keras_conceptor.observation.batches import Batch
@@ -65,6 +67,20 @@ class Census:
         if seen.entries:
             self.entries.add(Batch(seen.entries, None, batch.row_weights), groups)
 
+    def pool(self) -> None:
+        """Makes the census of each process that of all their shards, the same in every bit."""
+        if len(backend.gather_from_processes(np.zeros(1))) == 1:
+            return
+        samples = [self.inputs, self.entries, *self.features]
+        found = _of_all_processes((samples, self.sums, self.totals, self.is_guessed))
+        (samples, *others), sums, totals, is_guessed = zip(*found, strict=True)
+        for other in others:
+            for mine, theirs in zip(samples, other, strict=True):
+                mine.absorb(theirs)
+        self.inputs, self.entries, *self.features = samples
+        self.sums, self.totals = (list(map(sum, zip(*x, strict=True))) for x in (sums, totals))
+        self.is_guessed, self.rng = np.any(is_guessed, axis=0).tolist(), self.inputs.rng
+
     @functools.cached_property
     def originals(self) -> float:
         """Once all rows have passed, about how many of them were no copy of another."""
@@ -73,6 +89,13 @@ class Census:
         batch = self.inputs.sample()[0]
         share = len(mixtures.originals(batches.arrays(batch.x))) / len(batch)
         return self.inputs.seen * share
+
+
+def _of_all_processes(value: Any) -> list[Any]:
+    raw = np.frombuffer(pickle.dumps(value), np.uint8)
+    sizes = backend.gather_from_processes(np.array(len(raw)))
+    padded = backend.gather_from_processes(np.pad(raw, (0, sizes.max() - len(raw))))
+    return [pickle.loads(each.tobytes()) for each in padded]
 
 
 def _fit(labels: Labels, scores: np.ndarray) -> bool:

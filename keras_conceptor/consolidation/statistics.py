@@ -29,7 +29,7 @@ class Gathered:
         matrices: For each `MatrixSite`, the task's means.
         diagonals: By `id`, the curvature in each number of a weight that no adapter saw.
         ridges: For each `RidgeHead`, its sums.
-        sample: Some of this process's examples, in random order.
+        sample: Some of its examples, in random order.
     """
 
     matrices: list[Statistics]
@@ -153,8 +153,9 @@ def gather(
         bar.update(reservoir.seen, finalize=True)
         ridges = [ridge.total() for ridge in ridge_sums]
 
-    counts = np.array([total_weight, reservoir.seen, census.originals])
-    total_weight, count, originals = _over_processes(counts)
+    census.pool()
+    total_weight = float(_over_processes(np.array(total_weight)))
+    reservoir, count, originals = census.inputs, census.inputs.seen, census.originals
     by_id = {id(weight): weight for weight in observer.weights}
     names = [f"layer '{x.name}'" for x in (*(s.layer for s in observer.sites), *observer.ridges)]
     every: list[dict] = [*(each.sums for each in matrices), *ridges, squares]

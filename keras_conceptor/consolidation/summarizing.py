@@ -8,7 +8,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor import backend
 from keras_conceptor.algebra import features, mixtures
 from keras_conceptor.algebra.features import FeatureMixture, Transport
 from keras_conceptor.algebra.mixtures import MIN_ROWS, Examples
@@ -50,12 +49,10 @@ def is_wanted(protection: Protection, found: list[OutputLoss], outputs: Any, kee
     is_small = sum(math.prod(each.shape[1:]) for each in outputs) <= MAX_OUTPUTS and all(
         x.shape[-1] <= MAX_CLASSES for x in outputs if x.ndim > 1
     )
-    is_alone = len(backend.gather_from_processes(np.zeros(1))) == 1
     return (
         bool(is_default or keep or ReplayMemory.of(protection).kept)
         and has_one_head
         and is_small
-        and is_alone
         and any(loss.family != "none" for loss in found)
         and not (has_state or has_fixed_batch or structure.layers_of(model, RidgeHead))
     )
@@ -110,8 +107,8 @@ def add_task(census: Census, weight: float, decay: float, keep: int) -> None:
     can_encode = entries is not None and encoding.fits(codes, entries)
     if keep and not can_encode:
         raise ValueError(
-            f"Model '{model.name}' cannot replay, so `keep` must be 0. That takes one process, "
-            "inputs of one shape, at most one TaskHeads as the last layer, no state between "
+            f"Model '{model.name}' cannot replay, so `keep` must be 0. That takes inputs "
+            "of one shape, at most one TaskHeads as the last layer, no state between "
             f"batches, and at most {MAX_CLASSES:,} classes and {MAX_OUTPUTS:,} outputs."
         )
     room = SHARE_OF_BUDGET * total_bytes(protection)

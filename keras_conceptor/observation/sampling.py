@@ -44,6 +44,18 @@ class Reservoir:
         if self.held > 1.5 * self.rows:
             self.sample()
 
+    def absorb(self, other: "Reservoir") -> None:
+        """Becomes a sample of the other's data too."""
+        size = max(len(self.bars), len(other.bars))
+        bars = (np.pad(x.bars, (0, size - len(x.bars)), constant_values=1) for x in (self, other))
+        self.bars, self.rows = np.minimum(*bars), min(self.rows, other.rows)
+        forms = np.array([self.shapes.setdefault(x, len(self.shapes)) for x in other.shapes])
+        parts, self.parts = [*self.parts, *((*x[:3], forms[x[3]]) for x in other.parts)], []
+        for batch, groups, keys, form in parts:
+            taken = keys < self.bars[groups]
+            self.parts.append((batch[taken], groups[taken], keys[taken], form[taken]))
+        self.seen, self.held = self.seen + other.seen, sum(len(x[1]) for x in self.parts)
+
     def sample(self) -> tuple[Batch, np.ndarray, np.ndarray]:
         """The rows in random order, their groups, and how many rows each stands for.
 

@@ -5,7 +5,6 @@ import os
 import sys
 import warnings
 from pathlib import Path
-from unittest import mock
 
 os.environ["XLA_FLAGS"] = os.getenv("XLA_FLAGS", "") + " --xla_force_host_platform_device_count=2"
 sys.path.append(str(Path(__file__).parents[1]))
@@ -25,7 +24,6 @@ import numpy as np
 from two_tasks import quick_compiling, quick_tracing
 
 import keras_conceptor as kc
-from keras_conceptor.consolidation import summarizing
 
 quick_compiling()
 if keras.backend.backend() == "tensorflow":
@@ -123,16 +121,41 @@ def update(scope, name, jit_compile="auto"):
     np.savez(f"{folder}/{name}.npz", **seen)
 
 
+def classes(scope, name, process=None):
+    """Each process has other classes in its shard."""
+    rng, y = np.random.default_rng(0), np.arange(512) % 4
+    x = (rng.normal(0, 2, (4, 6))[y] + rng.normal(size=(512, 6))).astype("float32")
+
+    def shard(is_part):
+        rows = np.flatnonzero(is_part)[slice(None) if process is None else slice(process, None, 2)]
+        return x[rows], y[rows]
+
+    with scope():
+        keras.utils.set_random_seed(0)
+        stack = [keras.Input((6,)), keras.layers.Dense(8, "tanh"), keras.layers.Dense(2, "softmax")]
+        model = kc.protect(keras.Sequential(stack), trained=False)
+        model.compile(keras.optimizers.SGD(0.3), "sparse_categorical_crossentropy")
+        options = {"batch_size": 32 if process is None else 16, "epochs": 5, "shuffle": False}
+        model.fit(*shard(y < 2), verbose=0, **options)
+        model.consolidate(*shard(y < 2), verbose=0)
+        model = kc.add_classes(model, 2)
+        model.fit(*shard(y >= 2), verbose=0, **options)
+        model.consolidate(*shard(y >= 2), verbose=0)
+        kernel, bias, last, offset = (np.array(each) for each in model.trainable_weights)
+    found = keras.ops.softmax(np.tanh(x @ kernel + bias) @ last + offset)
+    np.save(f"{folder}/{name}_classes.npy", np.array(found))
+
+
 if cluster:
     assert jax.device_count() == 4
     learn(spread, f"process_{cluster[1]}", int(cluster[1]))
+    classes(spread, f"process_{cluster[1]}", int(cluster[1]))
 else:
     learn(contextlib.nullcontext, "one")
     learn(spread, "several")
     quick_tracing()
     update(contextlib.nullcontext, "one", jit_compile=True)
     update(spread, "several")
-    if keras.backend.backend() == "jax":  # Several processes do not rehearse.
-        with mock.patch.object(summarizing, "is_wanted", return_value=False):
-            learn(contextlib.nullcontext, "unrehearsed")
+    if keras.backend.backend() == "jax":
+        classes(contextlib.nullcontext, "one")
     os._exit(0)  # TensorFlow would take a minute to tear its replicas' graphs down.
