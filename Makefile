@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-all test-slow test-torch test-oldest lint
+.PHONY: run test test-all test-slow test-torch test-oldest test-accelerator lint
 
 # Options go in ARGS: make run ARGS="--data path/to/mnist --seeds 5"
 run: .venv/has-examples
@@ -40,6 +40,11 @@ test-oldest:
 		keras-hub==0.26.0 pytest pandas scipy pillow absl-py
 	.venv-oldest/bin/pip install --quiet --no-deps keras==3.12.0
 	KERAS_BACKEND=tensorflow .venv-oldest/bin/pytest -q -p no:cacheprovider -m short $(ARGS)
+
+# On whatever GPU or TPU the Keras of PYTHON finds. That needs pytest and the `examples` extra.
+test-accelerator:
+	$(PYTHON) -m pytest -q -m short $(ARGS)
+	$(PYTHON) benchmarks/speed.py --rounds 9
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .

@@ -44,6 +44,12 @@ def test_new_classes_drift_and_undoing_on_two_devices_as_on_one_under_xla(folder
         assert_allclose(several[key], value, rtol=1e-3, atol=1e-3, err_msg=key)
 
 
+@pytest.mark.skipif(keras.backend.backend() != "jax", reason="Keras splits weights only on JAX")
+def test_new_classes_with_the_weights_split_between_devices(folder):
+    one, sharded = (np.load(folder / f"{name}_classes.npy") for name in ("one", "sharded"))
+    assert_allclose(sharded, one, atol=0.01)
+
+
 @pytest.mark.skipif(keras.backend.backend() != "jax", reason="Keras spans processes only on JAX")
 def test_two_processes_each_with_its_own_shard(folder):
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import keras_conceptor as kc
-from keras_conceptor.protection import structure
+from keras_conceptor.protection.state import Protection
 
 keras_hub = pytest.importorskip("keras_hub")
 
@@ -104,8 +104,7 @@ def test_gpt2_learns_text_and_its_adapter_is_saved_alone(tmp_path):
     history = model.fit(NEW_TEXT, batch_size=8, epochs=3, verbose=0).history
     assert history["loss"][-1] < history["loss"][0] and history["penalty"][-1] > 0
     # Three of the eight positions have a next token, and Keras divides the loss by all eight.
-    strengths = [float(np.array(site.strength)) for site in structure.sites_of(model)]
-    assert strengths == pytest.approx([3 / 8] * 2)
+    assert Protection.of(model).session.tally.usual_weight == pytest.approx(3 / 8)
     tuned = logits(model)
     assert abs(tuned - start).max() > 0.01
 

@@ -104,7 +104,9 @@ def squared_norm(x: Tensor) -> Tensor:
 
 def local_value(variable: keras.Variable) -> Tensor:
     array = variable.value
-    return array.addressable_data(0) if array.is_fully_replicated else array
+    if array.is_fully_addressable:
+        return array
+    return array.addressable_data(0) if array.is_fully_replicated else to_numpy(array)
 
 
 def num_replicas() -> int:

@@ -1,6 +1,7 @@
 """Gradients, compilation and devices on TensorFlow."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -56,7 +57,8 @@ def differentiate_taps(run: Callable[..., Any]) -> Callable[..., Any]:
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, traced, from arrays to NumPy arrays."""
-    traced = tf.function(function, autograph=False, reduce_retracing=True)
+    # TensorFlow counts traces by code object, and would warn of unrelated closures' as of one's.
+    traced = tf.function(functools.partial(function), autograph=False, reduce_retracing=True)
 
     def dense(tensor: Any) -> Any:
         tensor = tf.sparse.to_dense(tensor) if isinstance(tensor, tf.SparseTensor) else tensor

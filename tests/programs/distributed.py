@@ -36,6 +36,14 @@ else:
     spread = keras.distribution.DataParallel(auto_shard_dataset=False).scope
 
 
+def sharded():
+    """Every kernel is split between the two devices."""
+    mesh = keras.distribution.DeviceMesh((1, 2), ["batch", "model"])
+    layouts = keras.distribution.LayoutMap(mesh)
+    layouts[".*dense.*kernel"] = (None, "model")
+    return keras.distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch")
+
+
 def after(scope):
     """A model under tf.distribute remembers its strategy; on JAX the scope must stay."""
     return scope() if keras.backend.backend() == "jax" else contextlib.nullcontext()
@@ -141,6 +149,7 @@ def classes(scope, name, process=None):
         model = kc.add_classes(model, 2)
         model.fit(*shard(y >= 2), verbose=0, **options)
         model.consolidate(*shard(y >= 2), verbose=0)
+        assert name != "sharded" or not model.trainable_weights[0].value.is_fully_replicated
         kernel, bias, last, offset = (np.array(each) for each in model.trainable_weights)
     found = keras.ops.softmax(np.tanh(x @ kernel + bias) @ last + offset)
     np.save(f"{folder}/{name}_classes.npy", np.array(found))
@@ -158,4 +167,5 @@ else:
     update(spread, "several")
     if keras.backend.backend() == "jax":
         classes(contextlib.nullcontext, "one")
+        classes(sharded().scope, "sharded")
     os._exit(0)  # TensorFlow would take a minute to tear its replicas' graphs down.
