@@ -24,7 +24,9 @@ _FEW = 6
 Moments = tuple[np.ndarray, np.ndarray]
 
 
-def compare(memory: ReplayMemory, numbers: np.ndarray) -> tuple[list[Finding], bool]:
+def compare(
+    memory: ReplayMemory, numbers: np.ndarray, are_features: bool, has_new_classes: bool
+) -> tuple[list[Finding], bool]:
     """The oddities of these encoded rows, and whether they are familiar."""
     shares, width = memory.masses / memory.masses.sum(), numbers.shape[1]
     mean, square = np.zeros(width), np.zeros(width)
@@ -41,13 +43,21 @@ def compare(memory: ReplayMemory, numbers: np.ndarray) -> tuple[list[Finding], b
         before, now = ((x[0][part], x[1][part]) for x in (old, new))
         if len(shape) > 1:
             before, now = (_by_channel(each, shape[-1]) for each in (before, now))
-        found += oddities(name, before, now, len(numbers))
+        if are_features:  # Their columns mean nothing to the user.
+            found += _rescaled("the frozen layers' output", before, now)
+        else:
+            found += oddities(name, before, now, len(numbers), has_new_classes)
     moved = np.mean(_shift(old, new, _floor(old)) ** 2) if width else 0
     return found, bool(not found and moved < NEAR**2 + 2 / len(numbers))
 
 
-def oddities(name: str, old: Moments, new: Moments, rows: int) -> list[Finding]:
-    """Another scale as a whole, two columns swapped, or some that moved."""
+def oddities(
+    name: str, old: Moments, new: Moments, rows: int, has_new_classes: bool = False
+) -> list[Finding]:
+    """Another scale as a whole, two columns swapped, or some that moved.
+
+    New classes can differ from old ones just as if two columns were swapped, so that fails nothing.
+    """
     floor = _floor(old)
     distances = _distance(old, new, floor, rows)
     far = [x for x in np.argsort(-distances).tolist() if distances[x] > 1]
@@ -56,17 +66,21 @@ def oddities(name: str, old: Moments, new: Moments, rows: int) -> list[Finding]:
         crossed = (old[0][pair], old[1][pair]), (new[0][pair[::-1]], new[1][pair[::-1]])
         if _distance(*crossed, floor, rows).max() < 0.5:
             text = f"Columns {pair[0]} and {pair[1]} of {name} each look as the other did."
-            return [Finding(f"{text} Check the order of the columns.", True)]
-    factor = float(ratio(*(math.sqrt(np.sum(x[0] ** 2 + x[1] ** 2)) for x in (new, old))))
-    if np.any(old) and not 1 / SCALE_FACTOR < factor < SCALE_FACTOR:
-        text = f"The values of {name} are {factor:.3g} times as large as the old ones."
-        fails = not 1 / UNIT_FACTOR < factor < UNIT_FACTOR
-        return [Finding(f"{text} Check that they are scaled as before.", fails)]
-    if not far:
-        return []
+            return [Finding(f"{text} Check the order of the columns.", not has_new_classes)]
+    if (rescaled := _rescaled(name, old, new)) or not far:
+        return rescaled
     column, more = far[0], f", and {len(far) - 1} more moved too" if far[1:] else ""
     now, then = (f"{x[0][column]:.3g} ± {x[1][column]:.2g}" for x in (new, old))
     return [Finding(f"Column {column} of {name} is {now} and was {then}{more}. Check its unit.")]
+
+
+def _rescaled(name: str, old: Moments, new: Moments) -> list[Finding]:
+    factor = float(ratio(*(math.sqrt(np.sum(x[0] ** 2 + x[1] ** 2)) for x in (new, old))))
+    if not np.any(old) or 1 / SCALE_FACTOR < factor < SCALE_FACTOR:
+        return []
+    text = f"The values of {name} are {factor:.3g} times as large as the old ones."
+    fails = not 1 / UNIT_FACTOR < factor < UNIT_FACTOR
+    return [Finding(f"{text} Check that the inputs are scaled as before.", fails)]
 
 
 def _by_channel(moments: Moments, channels: int) -> Moments:

@@ -115,7 +115,7 @@ def judge(
     card = score(protection, sampled())
     if not sample.seen:
         raise ValueError("The new data has no examples.")
-    oddities, is_familiar = _compare_inputs(protection, memory, sample.sample()[0])
+    oddities, is_familiar = _compare_inputs(protection, memory, sample.sample()[0], card)
     found = []
     names = list(comparing.names_of(protection.model, answers.losses_of(protection, 0)).values())
     for sheet in card.sheets.values():
@@ -224,13 +224,15 @@ def _kept(
 
 
 def _compare_inputs(
-    protection: Protection, memory: ReplayMemory, sample: Batch
+    protection: Protection, memory: ReplayMemory, sample: Batch, card: Scorecard
 ) -> tuple[list[Finding], bool]:
     """Inputs that the memory cannot describe are not known to be familiar."""
     entries = encoding.entries(protection.model, sample.x) if estimating.can_draw(memory) else None
     if entries is None or not encoding.fits(memory.codes, entries):
         return [], False
-    return inputs.compare(memory, encoding.encode(memory.codes, entries).numbers)
+    numbers = encoding.encode(memory.codes, entries).numbers
+    is_novel = any(each.sums["y"][each.width :].any() for each in card.sheets.values())
+    return inputs.compare(memory, numbers, bool(protection.notes.trunk), is_novel)
 
 
 def _old_shares(
