@@ -135,12 +135,14 @@ def run(trial: Trial, way: str, data: Data) -> dict[str, float]:
             found.update({f"score {key}": each for key, each in trial.score(model).items()})
             found["truth"] = 100 * kc.drift(model, trial.held).changed
 
+    def refuse(_: kc.Review) -> bool:
+        found["passed"] = 1
+        return False
+
     # Every update is refused, so that it can be scored in the place of being rolled back.
     with mock.patch.object(_UPDATE, "rollback", look):
         try:
-            kc.update(
-                model, *data, accept=lambda _: found.update(passed=1), verbose=0, **trial.options
-            )
+            kc.update(model, *data, accept=refuse, verbose=0, **trial.options)
         except kc.UpdateRejected as error:
             said = error.review.notes if found["passed"] else error.review.reasons
             print(*(f"  {each[:150]}" for each in said), sep="\n")

@@ -132,7 +132,7 @@ JOBS = {
 
 def compare(name: str, job: Job) -> dict[str, float]:
     folder = Path(FLAGS.output, "update_cost" + "_validation" * FLAGS.validate, name)
-    run, found = Run(job, job.data(), FLAGS.epochs or job.epochs, folder), {}
+    run, found = Run(job, job.data(), FLAGS.epochs or job.epochs, folder), dict[str, float]()
     if FLAGS.fresh or not (folder / "first.keras").exists():
         Run(job, run.data, job.epochs, folder).timed("first")
     for side in ("retraining", "update"):

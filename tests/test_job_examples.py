@@ -69,3 +69,27 @@ def test_forecast_bikes(script, tmp_path, capsys):
 def test_without_its_data_an_example_says_where_to_get_it(name, source, script, tmp_path):
     with pytest.raises(SystemExit, match=source):
         script(f"examples/{name}.py", f"--data={tmp_path / 'missing'}")
+
+
+def test_new_photo_classes_from_folders(tmp_path, capsys, monkeypatch):
+    """A small frozen net stands in for the download. Each class has its own colour."""
+    import keras
+    import new_photo_classes
+    from keras import layers
+
+    def build(classes, size, is_tuned):
+        trunk = [layers.Conv2D(16, 3, trainable=False), layers.GlobalAveragePooling2D()]
+        head = layers.Dense(classes, "softmax")
+        return keras.Sequential([keras.Input((size, size, 3)), *trunk, head])
+
+    rng = np.random.default_rng(0)
+    for label, colour in enumerate(200 * np.vstack([np.eye(3), 1 - np.eye(3)])):
+        (folder := tmp_path / str(label // 2) / f"kind {label}").mkdir(parents=True)
+        for index in range(36):
+            image = colour + rng.uniform(0, 55, (8, 8, 3))
+            keras.utils.save_img(folder / f"{index}.png", image, scale=False)
+    monkeypatch.setattr(new_photo_classes, "build", build)
+    monkeypatch.setattr("sys.argv", ["", f"--data={tmp_path}", "--size=8", "--epochs=10"])
+    new_photo_classes.main()
+    printed = capsys.readouterr().out
+    assert printed.count("Passed.") == 2 and figure(printed, "Accuracy on all classes") > 95

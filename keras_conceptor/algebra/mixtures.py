@@ -222,7 +222,7 @@ def get_state(components: list[Component]) -> dict[str, np.ndarray]:
     if not components:
         return {}
     sizes = [np.abs(each.factor).max(initial=1e-30) for each in components]
-    state = {
+    state: dict[str, np.ndarray] = {
         "kinds": np.array([(x.head, x.label, len(x.factor)) for x in components], np.int32),
         "guessed": np.array([each.is_guessed for each in components], np.uint8),
         "masses": np.array([each.mass for each in components]),

@@ -78,7 +78,8 @@ class Census:
             for mine, theirs in zip(samples, other, strict=True):
                 mine.absorb(theirs)
         self.inputs, self.entries, *self.features = samples
-        self.sums, self.totals = (list(map(sum, zip(*x, strict=True))) for x in (sums, totals))
+        self.sums = [sum(each) for each in zip(*sums, strict=True)]
+        self.totals = np.sum(totals, axis=0).tolist()
         self.is_guessed, self.rng = np.any(is_guessed, axis=0).tolist(), self.inputs.rng
 
     @functools.cached_property
