@@ -39,7 +39,7 @@ KINDS = [
 def observe(model, x, sites):
     """One batch, with these sites tapped and all other layers as Keras runs them."""
     protection = Protection.of(model)
-    protection.scratch.clear()
+    protection.caches.functions.clear()
     observer = Observer(protection, [OutputLoss("other")], np.zeros((5, 2)))
     observer.sites = sites
     return observer.see(Batch(x), 5, seed=0)

@@ -105,7 +105,7 @@ def drift(model: keras.Model, x: Any = None) -> DriftReport:
 
 def warn_if_large(protection: Protection) -> None:
     """Warns of harm after a `fit`, unless that is a part of `update`, which reviews it."""
-    is_wanted = protection.progress.finished and not protection.scratch.get("reviewed")
+    is_wanted = protection.progress.finished and not protection.terms.is_reviewed
     if not (is_wanted and structure.sites_of(protection.model)):
         return
     memory = ReplayMemory.of(protection)

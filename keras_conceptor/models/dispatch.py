@@ -91,6 +91,7 @@ def _moment_of_stock_fit(protection: Protection) -> tuple[int, int | None] | Non
     if protection.is_fitting or _keras.model_calling("fit") is not model:
         return None
     run = getattr(model, "history", None)  # Each `fit` has its own.
-    if protection.scratch.get("stock_fit", (False,))[0] is not run:
-        protection.scratch["stock_fit"] = (run, protection.progress.moment)
-    return protection.scratch["stock_fit"][1]
+    caches = protection.caches
+    if caches.stock_fit is None or caches.stock_fit[0] is not run:
+        caches.stock_fit = (run, protection.progress.moment)
+    return caches.stock_fit[1]

@@ -42,10 +42,10 @@ def first_rows(model: keras.Model, batch: batches.Batch, wanted: int) -> batches
 def traced_once(protection: Protection, name: str, key: Any, make: Callable[[], T]) -> T:
     """Keeps a compiled function for as long as the model has the same variables."""
     weights = structure.variables_of(protection.model)
-    key = (key, list(map(id, weights)))
-    if protection.scratch.get(name, (None,))[0] != key:
-        protection.scratch[name] = (key, make(), weights)
-    return protection.scratch[name][1]
+    key, known = (key, list(map(id, weights))), protection.caches.functions
+    if name not in known or known[name][0] != key:
+        known[name] = (key, make(), weights)
+    return known[name][1]
 
 
 def filled_up(x: Any, size: int) -> Any:

@@ -47,7 +47,7 @@ def _traced(model: keras.Model, x: Any) -> Shapes:
 
     protection, specs = Protection.start(model), keras.tree.map_structure(spec, x)
     shapes = tuple(each.shape for each in keras.tree.flatten(specs) if each is not None)
-    key, known = (shapes, str(protection.notes.growth)), protection.scratch.setdefault("shapes", {})
+    key, known = (shapes, str(protection.notes.growth)), protection.caches.shapes
     if key not in known:
         known[key] = []
         with contextlib.suppress(Exception):  # A user's `call` may refuse symbols in any way.

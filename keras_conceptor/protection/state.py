@@ -47,6 +47,44 @@ class Notes:
     tally: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
+@dataclasses.dataclass(frozen=True)
+class Terms:
+    """What `update` asks of one `fit`.
+
+    Attributes:
+        fading: The factor, from 0 to 1, by which finished tasks count.
+        least_weight: What the new data counts at least, if the largest task counts 1.
+        is_reviewed: Whether a review follows, so that `fit` need not warn.
+    """
+
+    fading: float = 1.0
+    least_weight: float = 0.0
+    is_reviewed: bool = False
+
+
+@dataclasses.dataclass
+class Caches:
+    """What has been traced, and for which model. None of it is saved, and all can be made again.
+
+    Attributes:
+        functions: By name, a key, the compiled function, and the variables that it was made for.
+        shapes: The outputs' shapes, by the inputs' and the model's growth.
+        step, widths, outline: What the train function, the metrics and all traces were made for.
+        outlined: The variables of `outline`, so that no new one can take the `id` of one.
+        stock_fit: The `history` of a plain model's `fit`, and the moment at which that began.
+    """
+
+    functions: dict[str, tuple[Any, Any, list[keras.Variable]]] = dataclasses.field(
+        default_factory=dict
+    )
+    shapes: dict[Any, list[tuple[int, ...]]] = dataclasses.field(default_factory=dict)
+    step: Any = None
+    widths: list[Any] | None = None
+    outline: Any = None
+    outlined: list[keras.Variable] = dataclasses.field(default_factory=list)
+    stock_fit: tuple[Any, tuple[int, int | None]] | None = None
+
+
 class Protection:
     """What a model remembers. Get it with `Protection.of(model)`.
 
@@ -62,9 +100,6 @@ class Protection:
         trained: The weights as training left them, while `blend` has others in their place.
         fitting: While `fit` runs, the `Progress.moment` at which it began.
         session: What the open task has gathered from its data: see `training.session`.
-        fading: The factor, from 0 to 1, by which finished tasks count in the present `fit`.
-        least_weight: What the new data counts there at least, if the largest task counts 1.
-        scratch: Traced functions and the like, which are not saved.
     """
 
     def __init__(self, model: keras.Model) -> None:
@@ -75,8 +110,7 @@ class Protection:
         self.lineage: State = {}
         self.trained: list[tuple[keras.Variable, np.ndarray]] | None = None
         self.session: Any = None
-        self.fading, self.least_weight = 1.0, 0.0
-        self.scratch: dict[str, Any] = {}
+        self.terms, self.caches = Terms(), Caches()
         self.fitting: tuple[int, int | None] | None = None
 
     @classmethod
@@ -175,19 +209,18 @@ class Protection:
         hooks.install(self)
         widths = [*(heads.widths()[:2] for heads in self.heads), *self.notes.growth]
         arguments = _keras.compile_arguments(model)
-        if arguments and self.scratch.get("widths", widths) != widths:
+        if arguments and self.caches.widths not in (None, widths):
             _keras.forget_metrics(model)
             optimizers.renew_metrics(model, {**arguments, "optimizer": model.optimizer})
-        self.scratch["widths"] = widths
+        self.caches.widths = widths
         variables = model.variables
         flags = [(id(each), each.trainable) for each in (*variables, *_keras.all_layers(model))]
         outline = (flags, _keras.refresh_normalizations(model), list(self.notes.growth))
-        if (with_optimizer and optimizers.follow(model)) or self.scratch.get("outline") != outline:
+        if (with_optimizer and optimizers.follow(model)) or self.caches.outline != outline:
             _keras.forget_traces(model)
             if self.is_fitting:
                 model.make_train_function()
-        # The variables too, so that no new one can take the `id` of one that was dropped.
-        self.scratch.update(outline=outline, outlined=variables)
+        self.caches.outline, self.caches.outlined = outline, variables
 
 
 def _distance(ledger: Ledger) -> tuple[int, ...]:

@@ -34,5 +34,5 @@ def compile_like(copy: keras.Model, model: keras.Model) -> None:
         with backend.variable_scope(model):
             optimizer = optimizers.copy_of(model.optimizer, pairs)
         optimizers.renew_metrics(copy, {**arguments, "optimizer": optimizer})
-    Protection.of(copy).scratch.pop("widths", None)
+    Protection.of(copy).caches.widths = None
     Protection.of(copy).follow()

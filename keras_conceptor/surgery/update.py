@@ -10,12 +10,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor import _checks, _keras
+from keras_conceptor import _checks
 from keras_conceptor.diagnostics import comparing
 from keras_conceptor.models import attaching, begin_task, consolidate
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.protection import optimizers
-from keras_conceptor.protection.state import Protection
+from keras_conceptor.protection.state import Protection, Terms
 from keras_conceptor.reviewing import Review, holding_out, judging
 from keras_conceptor.reviewing.holding_out import Split
 from keras_conceptor.reviewing.scoring import Side
@@ -138,8 +138,9 @@ def update(
         factor = (
             _best_decay(protection, latest, options, share) if decay == "auto" else float(decay)
         )
-        with _keras.overriding(protection, "least_weight", CORRECTIONS_WEIGHT * corrections):
-            _fit(protection, split, factor, options, share)
+        _fit(
+            protection, split, Terms(factor, CORRECTIONS_WEIGHT * corrections, True), options, share
+        )
         leeway = 1.0 if decay == "auto" and not latest.not_held_out else 1 - factor
         review = judging.judge(
             protection,
@@ -191,7 +192,7 @@ def _check(model: keras.Model, accept: Any, decay: Any, options: dict[str, Any])
 
 
 def _fit(
-    protection: Protection, split: Split, decay: float, options: dict[str, Any], share: float
+    protection: Protection, split: Split, terms: Terms, options: dict[str, Any], share: float
 ) -> None:
     if share and not split.not_held_out and options.get("validation_data") is None:
         held = split.held
@@ -199,13 +200,12 @@ def _fit(
             **options,
             "validation_data": held.x if holding_out.is_dataset(held.x) else held.parts,
         }
-    protection.fading, protection.scratch["reviewed"] = decay, True
+    protection.terms = terms
     try:
         x, y, weights = split.train.parts
         protection.model.fit(x, y, sample_weight=weights, **options)
     finally:
-        protection.fading = 1.0
-        protection.scratch.pop("reviewed", None)
+        protection.terms = Terms()
 
 
 def _best_decay(
@@ -219,7 +219,8 @@ def _best_decay(
     callbacks = keras.tree.flatten(getattr(given, "callbacks", given))
     for decay in DECAYS:
         steering = [copy.copy(each) for each in callbacks if isinstance(each, _STEERING)]
-        _fit(protection, latest, decay, {**options, "callbacks": steering, "verbose": 0}, share)
+        quiet = {**options, "callbacks": steering, "verbose": 0}
+        _fit(protection, latest, Terms(decay, is_reviewed=True), quiet, share)
         losses[decay] = judging.score(protection, latest.read(model)).losses
         if not losses[decay]:
             raise ValueError("`decay='auto'` needs labels, and the latest data has none.")

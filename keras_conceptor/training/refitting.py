@@ -97,7 +97,7 @@ class Refit:
             if solution is not None:
                 # As old data fades an update becomes fine-tuning, which a refit would overfit.
                 trained = heads.matrix_of(layer)
-                self._apply(layer, trained + session.protection.fading * (solution - trained))
+                self._apply(layer, trained + session.protection.terms.fading * (solution - trained))
 
 
 @dataclass(frozen=True)

@@ -83,13 +83,13 @@ class Session:
     @property
     def old_weight(self) -> float:
         """What the old data counts, if the largest task counts 1."""
-        return self.objective.dial * self.protection.fading * self.mass
+        return self.objective.dial * self.protection.terms.fading * self.mass
 
     @property
     def new_weight(self) -> float:
         if not (self.counts_by_rows and self.notes.rows and self.tally):
             return 1.0
-        return min(max(self.tally.rows / self.notes.rows, self.protection.least_weight), 1.0)
+        return min(max(self.tally.rows / self.notes.rows, self.protection.terms.least_weight), 1.0)
 
     def end_epoch(self) -> None:
         if self.tally is not None:
@@ -128,7 +128,11 @@ class Session:
         own = self.new_weight**tally.SIZE_POWER if self.old_weight else 1.0
         size = self.scale.of(self.tally) * self.tally.usual_weight
         replayed = self.old_weight * self.objective.replay_weight * (self.stream is not None)
-        scales = [self.protection.fading * size / (self.notes.unit or size), own, size * replayed]
+        scales = [
+            self.protection.terms.fading * size / (self.notes.unit or size),
+            own,
+            size * replayed,
+        ]
         shared: dict[str, Any] = {"scales": np.array(scales, np.float32)}
         shared["outputs"] = [self._adjustments(index, own, replayed) for index in range(len(rows))]
         if self.stream is not None:

@@ -42,8 +42,8 @@ def installed(
     if objective is not None and objective.replay is not None:
         terms[id(protection)] = objective.replay_loss
     key = (list(terms), objective and objective.key, shows_penalty)
-    if protection.scratch.get("step") != key:
-        protection.scratch["step"], model.train_function = key, None
+    if protection.caches.step != key:
+        protection.caches.step, model.train_function = key, None
     step = _penalized(model, model.train_step, terms, tracker, shows_penalty, remembers)
     managers = [updates.hooked(protection), _keras.overriding(model, "train_step", step)]
     if objective is not None:
