@@ -230,30 +230,8 @@ def use(path: Path, x: np.ndarray) -> None:
     keras.saving.load_model(path).predict(x, verbose=0)
 
 
-def growth() -> Ratios:
-    """Ten times the width, the depth and the classes, against 100-100-100-10."""
-
-    def costs(width: int = 100, depth: int = 2, classes: int = 10) -> Ratios:
-        x = noise(10_000, (100,))[0]
-        data = (x, np.arange(len(x)) % classes)
-        stack = [*(layers.Dense(width, "relu") for _ in range(depth)), layers.Dense(classes)]
-        model = updating(keras.Sequential([keras.Input((100,)), *stack]), data)
-        found = {"step": min(epoch(model, [each[:4096] for each in data]) for _ in range(3))}
-        found["consolidate"] = timed(lambda: model.consolidate(*data, verbose=0))
-        model.begin_task()
-        tracemalloc.start()
-        model.consolidate(*data, verbose=0)
-        found["peak_memory"] = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return found | {"stored": sum(each.nbytes for each in model.get_weights())}
-
-    base = costs()
-    larger = {"width": costs(width=1000), "depth": costs(depth=20), "classes": costs(classes=100)}
-    return {f"{what}/{k}": each[k] / base[k] for what, each in larger.items() for k in base}
-
-
 STEPS = (step, convolutional, recurrent, attention, classes, lora, tasks)
-PARTS = {each.__name__: each for each in (*STEPS, consolidate, load, export, growth)}
+PARTS = {each.__name__: each for each in (*STEPS, consolidate, load, export)}
 PARTS["conv"] = convolutional
 
 
