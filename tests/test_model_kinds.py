@@ -16,6 +16,8 @@ from two_tasks import adam, assert_learns_and_keeps, predict
 
 import keras_conceptor as kc
 from keras_conceptor.protection import structure
+from keras_conceptor.protection.state import Protection
+from keras_conceptor.replay import answers, encoding
 
 BACKEND = keras.backend.backend()
 OLD_X, NEW_X, _ = two_tasks.inputs_of((6,))
@@ -454,3 +456,18 @@ def test_a_subclassed_model_with_new_words_is_copied_and_loaded(tmp_path):
         assert copy.words.get_vocabulary() == [*model.words.get_vocabulary(), "dog"]
         assert copy.table.input_dim == 6
         assert_close(copy(x), expected)
+
+
+@pytest.mark.tensorflow_only
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="Text inside a model needs TensorFlow.")
+def test_bags_of_words_take_a_byte_each_and_run_in_batches_of_any_size():
+    x, _ = texts(["ant", "bee", "cat"], 0)
+    bag = layers.TextVectorization(output_mode="multi_hot", vocabulary=["ant", "bee", "cat"])
+    model = kc.protect(keras.Sequential([keras.Input((), dtype="string"), bag, layers.Dense(2)]))
+    model.compile(adam(), "mse")
+    model.consolidate(x, verbose=0)
+    entries = encoding.entries(model, x)
+    assert entries[0].itemsize == 1
+    for size in (8, 16, 32):  # TensorFlow ends by tracing for a batch of unknown size.
+        (scores,) = answers.find(Protection.of(model), entries, size=size).scores
+        assert_close(scores, model.predict(x, verbose=0))

@@ -27,6 +27,8 @@ Code = dict[str, Any]
 _READ_IDS = (keras.layers.Embedding, keras.layers.IntegerLookup, keras.layers.CategoryEncoding)
 # A row of up to this many ids that is not padded has a field in each place, such as user and item.
 _MAX_FIELDS = 16
+# The number of texts that are looked up at once.
+_TEXTS = 256
 
 
 def lookups(model: keras.Model) -> list[keras.Layer]:
@@ -47,24 +49,24 @@ def entries(model: keras.Model, x: Any) -> list[np.ndarray] | None:
     if len(plain) == len(given):
         return plain
     seen: dict[int, list[Any]] = {id(layer): [] for layer in lookups(model)}
-    starts = range(0, len(given[0]), 1024)
+    starts = range(0, len(given[0]), _TEXTS)
     for start in starts:
         with contextlib.ExitStack() as stack:
             for layer in lookups(model):
                 stack.enter_context(
-                    _keras.overriding(layer, "call", _noting(layer.call, seen[id(layer)]))
+                    _keras.overriding(layer, "call", _noting(layer, seen[id(layer)]))
                 )
             stack.enter_context(keras.StatelessScope())
             model(
                 keras.tree.map_structure(
-                    lambda a, s=start: a if a is None else _tensor(a[s : s + 1024]), x
+                    lambda a, s=start: a if a is None else _tensor(a[s : s + _TEXTS]), x
                 )
             )
     if not seen or not all(
-        len(parts) == len(starts) and hasattr(parts[0], "__array__") for parts in seen.values()
+        len(parts) == len(starts) and parts[0] is not None for parts in seen.values()
     ):
         return None
-    found = [list(map(np.asarray, parts)) for parts in seen.values()]
+    found = seen.values()
     return [*plain, *(stack_padded(x) if x[0].ndim == 2 else np.concatenate(x) for x in found)]
 
 
@@ -77,13 +79,17 @@ def call(protection: Protection, tensors: list[Tensor], training: bool = False) 
 
     def given(spec: keras.KerasTensor | None) -> Tensor:
         if spec is not None and spec.dtype == "string":
-            return _tensor(np.full((tensors[0].shape[0], *spec.shape[1:]), "", object))
+            shape = (ops.shape(tensors[0])[0], *(size or 1 for size in spec.shape[1:]))
+            return ops.broadcast_to(_tensor(np.array("", object)), shape)
         return None if spec is None else ops.convert_to_tensor(pending.pop(0))
 
     x = keras.tree.pack_sequence_as(specs, list(map(given, keras.tree.flatten(specs))))
     with contextlib.ExitStack() as stack:
         for layer, tensor in zip(lookups(model), pending, strict=False):
-            stack.enter_context(_keras.overriding(layer, "call", lambda _, found=tensor: found))
+            found = ops.convert_to_tensor(tensor)
+            if keras.backend.standardize_dtype(found.dtype) == "uint8":
+                found = ops.cast(found, "int64")
+            stack.enter_context(_keras.overriding(layer, "call", lambda _, found=found: found))
         return model(x, training=training)
 
 
@@ -183,10 +189,8 @@ def encode(codes: list[Code], arrays: list[np.ndarray]) -> Examples:
         elif code.get("places"):
             sequences.append(array.argmax(axis=-1) + 1)
         elif code["kind"] == "bag":
-            ids = np.where(rows != 0, np.arange(1, rows.shape[1] + 1, dtype=np.int32), 0)
-            sequences.append(
-                -np.sort(-ids, axis=1)[:, : max(np.count_nonzero(rows, axis=1).max(), 1)]
-            )
+            ids = [np.flatnonzero(row)[::-1] + 1 for row in rows]
+            sequences.append(keras.utils.pad_sequences(ids, max(1, *map(len, ids)), padding="post"))
         elif code["kind"] == "tokens":
             rows = (_moved(rows, False) if code.get("front") else rows).astype(np.int64)
             places = np.arange(rows.shape[1])
@@ -220,7 +224,7 @@ def decode(model: keras.Model, codes: list[Code], examples: Examples) -> list[np
             width = lookup.max_tokens if lookup.pad_to_max_tokens else lookup.vocabulary_size()
             ids = next(sequences)
             ids = ids.reshape(-1, 1) if code.get("places") else ids
-            rows = np.zeros((len(ids), width + 1), np.float32)
+            rows = np.zeros((len(ids), width + 1), code["dtype"])
             rows[np.arange(len(ids))[:, None], ids] = code["value"]
             rows = rows[:, 1:]
         elif code["kind"] == "tokens":
@@ -300,10 +304,17 @@ def _markers(rows: np.ndarray) -> dict[str, int]:
     return {name: int(each[0]) if (each == each[0]).all() else 0 for name, each in ends.items()}
 
 
-def _noting(call: Callable[..., Tensor], record: list[Tensor]) -> Callable[..., Tensor]:
+def _noting(layer: keras.Layer, record: list[np.ndarray | None]) -> Callable[..., Tensor]:
+    """Records a lookup's outputs, unless they are sparse or ragged. Bags take a byte a word."""
+    call, is_bag = layer.call, _keras.lookup_of(layer).output_mode in ("multi_hot", "one_hot")
+
     def noting(inputs: Tensor) -> Tensor:
-        record.append(call(inputs))
-        return record[-1]
+        found = call(inputs)
+        array = np.asarray(found) if hasattr(found, "__array__") else None
+        if is_bag and array is not None and array.dtype == np.int64:
+            array = array.astype(np.uint8)
+        record.append(array)
+        return found
 
     return noting
 
