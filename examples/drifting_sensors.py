@@ -16,6 +16,7 @@ from harness.experiment import FLAGS, flags
 from keras import layers
 
 import keras_conceptor as kc
+from keras_conceptor import _files
 from keras_conceptor.scenarios import accuracy
 
 flags.DEFINE_integer("epochs", 30, "Epochs per batch, and in all for retraining.", lower_bound=1)
@@ -109,6 +110,7 @@ def main(_: list[str]) -> None:
     except (OSError, ValueError) as error:
         sys.exit(f"{error}\n\n{__doc__}")
     x, y = joined(test)
+    results = {}
     for method in (
         protected,
         finetuned,
@@ -122,6 +124,9 @@ def main(_: list[str]) -> None:
             scores.append(accuracy(method(train, test).predict(x, batch_size=1000, verbose=0), y))
         each = " ".join(f"{score:.1f}" for score in scores)
         print(f"{method.__name__:10} {np.mean(scores):.1f}% (each seed: {each})", flush=True)
+        results[method.__name__] = [round(float(each), 2) for each in scores]
+    if FLAGS.json:
+        _files.write_json(FLAGS.json, results)
 
 
 if __name__ == "__main__":

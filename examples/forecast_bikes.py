@@ -15,6 +15,7 @@ from harness.experiment import FLAGS, flags
 from keras import layers
 
 import keras_conceptor as kc
+from keras_conceptor import _files
 
 flags.DEFINE_integer("epochs", 15, "Epochs per quarter, and in all for retraining.", lower_bound=1)
 HOURS, WEATHER = 24, ("workingday", "temp", "hum", "windspeed", "weathersit")
@@ -87,6 +88,7 @@ def main(_: list[str]) -> None:
     except (OSError, ValueError) as error:
         sys.exit(f"{error}\n\n{__doc__}")
     print("Mean absolute error, in rentals an hour, over all quarters")
+    results = {}
     for method in (protected, finetuned, retrained, *[fading] * FLAGS.auto):
         errors = []
         for seed in range(FLAGS.seeds):
@@ -95,6 +97,9 @@ def main(_: list[str]) -> None:
             errors.append(100 * np.abs(forecast - y).mean())
         each = " ".join(f"{error:.1f}" for error in errors)
         print(f"{method.__name__:10} {np.mean(errors):.1f} (each seed: {each})", flush=True)
+        results[method.__name__] = [round(float(each), 2) for each in errors]
+    if FLAGS.json:
+        _files.write_json(FLAGS.json, results)
 
 
 if __name__ == "__main__":
