@@ -211,6 +211,24 @@ def test_mixed_precision_under_xla(policy, method):
         assert logs[policy][key][-1] == pytest.approx(logs["float32"][key][-1], rel=0.15)
 
 
+@pytest.mark.tensorflow_only
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="Only TensorFlow has float64 by default")
+def test_a_float64_model_is_updated_as_a_float32_one_is():
+    found, matrix = [], np.random.default_rng(0).normal(size=(X.shape[1], 3))
+    for policy in ("float64", "float32"):
+        keras.utils.set_random_seed(0)
+        head = keras.layers.Dense(3, "softmax", dtype=policy)
+        stock = keras.Sequential([keras.Input(X.shape[1:], dtype=policy), head])
+        head.kernel.assign(matrix)
+        model = kc.protect(stock)
+        model.compile("adam", "sparse_categorical_crossentropy")
+        model.consolidate(X, (X @ matrix).argmax(axis=1), verbose=0)
+        model = kc.add_classes(model, 1)
+        model.fit(X + 3, np.full(len(X), 3), verbose=0)
+        found.append(np.mean(np.argmax(model(X + 3), axis=1) == 3))
+    assert found[0] == pytest.approx(found[1], abs=0.05) and found[0] > 0.8
+
+
 @pytest.mark.jax_only
 def test_steps_per_execution_changes_nothing():
     results = []

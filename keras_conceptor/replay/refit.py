@@ -166,7 +166,7 @@ def _gradient(
     function = forward.traced_once(
         protection, f"refit {id(layer)}", key, lambda: backend.differentiate_taps(run)
     )
-    anchor = heads.matrix_of(layer, {id(x.variable): x.frozen for x in guards})
+    anchor = heads.matrix_of(layer, {id(x.variable): x.frozen for x in guards}).astype(np.float32)
     numbers = np.array([head.gain, head.offset, size, total], np.float32)
     return lambda matrix, given: function(matrix, given, numbers, anchor)
 
