@@ -7,7 +7,7 @@ from keras import layers, ops
 from numpy.testing import assert_allclose, assert_array_equal
 
 import keras_conceptor as kc
-from keras_conceptor.algebra.features import FeatureMixture, Transport
+from keras_conceptor.algebra.features import FeatureMixture, Transport, transport_weights
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.labels import Labels
 from keras_conceptor.observation.losses import OutputLoss
@@ -126,3 +126,18 @@ def test_ids_of_users_and_items_stay_in_their_columns():
     pairs = np.random.default_rng(0).integers([0, 10], [10, 20], (400, 2), "int32")
     found = samples_of(pairs, layers.Embedding(20, 2), layers.Flatten())
     assert found[:, 0].max() < 10 <= found[:, 1].min()
+
+
+def test_rows_that_an_update_moved_on_purpose_hardly_move_the_old_features():
+    rng = np.random.default_rng(0)
+    old, new = rng.normal(size=(2, 2000, 4))
+    before, after = np.vstack([old, new]), np.vstack([old, new + 1])
+
+    def shift(is_added, *rest):
+        weights = np.append(np.ones(2000), transport_weights(np.full(2000, is_added), *rest))
+        return np.mean(Transport.between(before, after, weights)(old, rng) - old)
+
+    assert shift(True, True, 1.0) == pytest.approx(1 / 11, abs=0.02)
+    assert shift(False, False, 0.0) == pytest.approx(1 / 11, abs=0.02)
+    assert shift(False, False, 1.0) == pytest.approx(1 / 2, abs=0.02)
+    assert shift(False, True, 0.0) == pytest.approx(1 / 2, abs=0.02)

@@ -12,8 +12,8 @@ from keras_conceptor.algebra.moments import Factored, Moment, Whole
 
 # The share of the mean variance that is added to every direction before inverting.
 SHRINKAGE = 0.01
-#: What a row of a new class counts in a `Transport`. Training has moved such rows away from the
-#: old classes that they resembled, and those classes must not be thought to have followed.
+#: What a novel row counts in a `Transport`, where a sample of the old inputs counts 1. Training
+#: has moved such rows on purpose, and the old ones must not be thought to have followed.
 NOVEL_WEIGHT = 0.1
 
 
@@ -33,13 +33,13 @@ class Transport:
 
     @classmethod
     def between(
-        cls, before: np.ndarray, after: np.ndarray, is_novel: np.ndarray | None = None
+        cls, before: np.ndarray, after: np.ndarray, weights: np.ndarray | None = None
     ) -> Transport | None:
         """`None` if nothing moved. With few rows, most directions are left as they are."""
         if np.allclose(before, after, rtol=1e-4, atol=1e-5 * np.abs(before).max()):
             return None
-        shares = np.ones(len(before)) if is_novel is None else np.where(is_novel, NOVEL_WEIGHT, 1)
-        shares /= shares.sum()
+        shares = np.ones(len(before)) if weights is None else weights
+        shares = shares / shares.sum()
         start, end, root = shares @ before, shares @ after, np.sqrt(shares)[:, None]
         source, target = root * (before - start), root * (after - end)
         gram = _shrunk(source.T @ source, max(SHRINKAGE / 3, len(start) * (shares @ shares) / 10))
@@ -50,6 +50,14 @@ class Transport:
     def __call__(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         noise = rng.standard_normal((len(rows), len(self.noise)), np.float32) @ self.noise
         return rows @ self.turn + self.offset + noise
+
+
+def transport_weights(is_added: np.ndarray, of_classes: bool, doubt: float) -> np.ndarray:
+    """Of an update's rows. The novel ones are those of added classes.
+
+    With real numbers no label tells, so all are, as far as samples can take their place.
+    """
+    return np.where(is_added, NOVEL_WEIGHT, 1 if of_classes else max(NOVEL_WEIGHT, doubt))
 
 
 @dataclasses.dataclass(frozen=True)

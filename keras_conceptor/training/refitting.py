@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_conceptor import _keras, backend
-from keras_conceptor.algebra.features import Transport
+from keras_conceptor.algebra.features import Transport, transport_weights
 from keras_conceptor.observation import heads, losses
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.labels import Labels
@@ -173,31 +173,29 @@ class _Problem:
         return _Rows(batch.x[0], batch.x[1], batch.x[2], batch.y, shares / shares.sum())
 
     def _old_rows(self, new: _Rows, blocks: list[samples.Block]) -> refit.OldRows | None:
-        session, loss = self.session, self.loss
-        stored = session.objective.memory.features_of(self.index, self.layer)
+        session, loss, memory = self.session, self.loss, self.session.objective.memory
+        stored = memory.features_of(self.index, self.layer)
         if stored is None:
             return None
         assert self.head is not None and session.tally is not None
         replayed = self._replayed(blocks) if blocks else None
         known = [each for each in (new, replayed) if each is not None]
         before, after = np.vstack([x.before for x in known]), np.vstack([x.after for x in known])
-        is_novel = Labels(new.labels, new.shares, self.width).classes(loss) >= self.old_width
-        transport = Transport.between(
-            before, after, np.pad(is_novel, (0, len(before) - len(is_novel)))
-        )
+        is_added = Labels(new.labels, new.shares, self.width).classes(loss) >= self.old_width
+        weights = np.ones(len(before))
+        weights[: len(is_added)] = transport_weights(is_added, loss.of_classes, memory.doubt)
+        transport = Transport.between(before, after, weights)
         features, labels, shares = stored.draw(self.count, self.rng, with_guesses=False)
         scores = self.head.scores(features, self.old_matrix)
         targets = samples.targets_of(loss, scores, self.old_width, labels)
         features = features if transport is None else transport(features, self.rng)
         if replayed is not None:
-            exemplars = samples.exemplar_share(session.objective.memory)
+            exemplars = samples.exemplar_share(memory)
             features, targets = (
                 np.vstack([features, replayed.after]),
                 np.vstack([targets, replayed.labels]),
             )
-            share = session.objective.replay_weight * (
-                1 - session.objective.memory.doubt * (1 - exemplars)
-            )
+            share = session.objective.replay_weight * (1 - memory.doubt * (1 - exemplars))
             shares = np.append((1 - share) * shares, share * replayed.shares)
         among = session.tally.counts[self.index].negatives(loss, self.old_width)
         features, targets, shares = _filled(features, targets, shares)
