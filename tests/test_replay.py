@@ -137,7 +137,7 @@ def test_rows_that_an_update_moved_on_purpose_hardly_move_the_old_features():
         weights = np.append(np.ones(2000), transport_weights(np.full(2000, is_added), *rest))
         return np.mean(Transport.between(before, after, weights)(old, rng) - old)
 
-    assert shift(True, True, 1.0) == pytest.approx(1 / 11, abs=0.02)
-    assert shift(False, False, 0.0) == pytest.approx(1 / 11, abs=0.02)
-    assert shift(False, False, 1.0) == pytest.approx(1 / 2, abs=0.02)
-    assert shift(False, True, 0.0) == pytest.approx(1 / 2, abs=0.02)
+    assert shift(True, 1.0, 1.0) == pytest.approx(1 / 11, abs=0.02)
+    assert shift(False, 0.1, 0.0) == pytest.approx(1 / 11, abs=0.02)
+    assert shift(False, 0.1, 1.0) == pytest.approx(1 / 2, abs=0.02)
+    assert shift(False, 1.0, 0.0) == pytest.approx(1 / 2, abs=0.02)

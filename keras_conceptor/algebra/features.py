@@ -15,6 +15,8 @@ SHRINKAGE = 0.01
 #: What a novel row counts in a `Transport`, where a sample of the old inputs counts 1. Training
 #: has moved such rows on purpose, and the old ones must not be thought to have followed.
 NOVEL_WEIGHT = 0.1
+#: What its other rows count in the `Transport` of stored features, whose errors stay and add up.
+LASTING_WEIGHT = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,12 +54,9 @@ class Transport:
         return rows @ self.turn + self.offset + noise
 
 
-def transport_weights(is_added: np.ndarray, of_classes: bool, doubt: float) -> np.ndarray:
-    """Of an update's rows. The novel ones are those of added classes.
-
-    With real numbers no label tells, so all are, as far as samples can take their place.
-    """
-    return np.where(is_added, NOVEL_WEIGHT, 1 if of_classes else max(NOVEL_WEIGHT, doubt))
+def transport_weights(is_added: np.ndarray, weight: float, doubt: float) -> np.ndarray:
+    """Of an update's rows. Unless of an added class they count `weight`, or the samples' doubt."""
+    return np.where(is_added, NOVEL_WEIGHT, max(weight, doubt))
 
 
 @dataclasses.dataclass(frozen=True)

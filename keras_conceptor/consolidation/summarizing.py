@@ -9,7 +9,12 @@ import keras
 import numpy as np
 
 from keras_conceptor.algebra import features, mixtures
-from keras_conceptor.algebra.features import FeatureMixture, Transport, transport_weights
+from keras_conceptor.algebra.features import (
+    LASTING_WEIGHT,
+    FeatureMixture,
+    Transport,
+    transport_weights,
+)
 from keras_conceptor.algebra.mixtures import MIN_ROWS, Examples
 from keras_conceptor.consolidation.census import Census
 from keras_conceptor.layers import RidgeHead
@@ -243,7 +248,7 @@ def _moves(
                 continue
             labels = Labels.predicted(loss, scores, np.ones(len(scores))).masked(new.masks[index])
             old_width = len(memory.counts[index]) if memory.counts else labels.width
-            worth = transport_weights(labels.classes(loss) >= old_width, loss.of_classes, doubt)
+            worth = transport_weights(labels.classes(loss) >= old_width, LASTING_WEIGHT, doubt)
             arrays = (old.inputs[index], new.inputs[index], worth)
             rows = rng.permutation(np.count_nonzero(labels.weights))[:_TRIAL_ROWS]
             found.setdefault(index, []).append([x[labels.weights > 0][rows] for x in arrays])

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_conceptor import _keras, backend
-from keras_conceptor.algebra.features import Transport, transport_weights
+from keras_conceptor.algebra.features import NOVEL_WEIGHT, Transport, transport_weights
 from keras_conceptor.observation import heads, losses
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.labels import Labels
@@ -183,7 +183,9 @@ class _Problem:
         before, after = np.vstack([x.before for x in known]), np.vstack([x.after for x in known])
         is_added = Labels(new.labels, new.shares, self.width).classes(loss) >= self.old_width
         weights = np.ones(len(before))
-        weights[: len(is_added)] = transport_weights(is_added, loss.of_classes, memory.doubt)
+        # The more tasks there are, the fewer of them an update's rows can speak for.
+        weight = (1 if loss.of_classes else NOVEL_WEIGHT) / max(memory.mass, 1) ** 2
+        weights[: len(is_added)] = transport_weights(is_added, weight, memory.doubt)
         transport = Transport.between(before, after, weights)
         features, labels, shares = stored.draw(self.count, self.rng, with_guesses=False)
         scores = self.head.scores(features, self.old_matrix)
