@@ -79,6 +79,17 @@ def test_features_follow_a_linear_change_of_the_trunk():
     assert_allclose(drawn[labels == 1].std(axis=0), (rows[y == 1] @ turn).std(axis=0), rtol=0.15)
 
 
+def test_a_few_draws_of_many_features_have_the_exact_means_of_their_classes():
+    rng, y = np.random.default_rng(0), np.arange(3000) % 30
+    rows = (rng.normal(size=(30, 64))[y] + 3 * rng.normal(size=(3000, 64))).astype("f")
+    transport = Transport.between(rows, 2 * rows + rng.normal(size=rows.shape))
+    drawn, labels, _ = FeatureMixture.of(rows, y, np.ones(3000), 1).draw(300, rng)
+    moved = transport(drawn, rng)
+    for label in range(30):
+        wanted = rows[y == label].mean(axis=0) @ transport.turn + transport.offset
+        assert_allclose(moved[labels == label].mean(axis=0), wanted, atol=1e-4)
+
+
 def samples_of(x, *stack):
     model = kc.protect(
         keras.Sequential([keras.Input(x.shape[1:], dtype=x.dtype.name), *stack, layers.Dense(1)])

@@ -12,7 +12,7 @@ from keras_conceptor.algebra.moments import Factored, Moment, Whole
 
 # The share of the mean variance that is added to every direction before inverting.
 SHRINKAGE = 0.01
-#: What a novel row counts in a `Transport`, where a sample of the old inputs counts 1. Training
+#: What a novel row counts in a `Transport`, where a trusted sample counts 1. Training
 #: has moved such rows on purpose, and the old ones must not be thought to have followed.
 NOVEL_WEIGHT = 0.1
 #: What its other rows count in the `Transport` of stored features, whose errors stay and add up.
@@ -50,8 +50,9 @@ class Transport:
         return cls(*(each.astype(np.float32) for each in (turn, end - start @ turn, noise)))
 
     def __call__(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        noise = rng.standard_normal((len(rows), len(self.noise)), np.float32) @ self.noise
-        return rows @ self.turn + self.offset + noise
+        """Moves what `FeatureMixture.draw` gave, and keeps its pairs opposite."""
+        noise = rng.standard_normal((len(rows) // 2, len(self.noise)), np.float32) @ self.noise
+        return rows @ self.turn + self.offset + np.vstack([noise, -noise])
 
 
 def transport_weights(is_added: np.ndarray, weight: float, doubt: float) -> np.ndarray:
@@ -155,9 +156,13 @@ class FeatureMixture:
     def draw(
         self, count: int, rng: np.random.Generator, with_guesses: bool = True
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Rows, labels, and weights that add up to 1. Light components get extra rows."""
+        """Rows, labels, and weights that add up to 1. Light components get extra rows.
+
+        The second half mirrors the first about each component's mean (antithetic sampling). With
+        more features than rows a class, the error of its mean would rival the distance to the next.
+        """
         masses = np.array([each.mass for each in self.components]) + 1e-30
-        count = max(count, 3 * len(masses))  # So that none is missed.
+        count = max(count // 2, 3 * len(masses))  # So that none is missed.
         odds = masses / masses.sum() + 1 / len(masses)
         examples, source = mixtures.draw(self.components, odds, count, 1.0, rng)
         residual = self.residual.factored().astype(np.float32)
@@ -166,6 +171,8 @@ class FeatureMixture:
         )
         if residual.diagonal.any():
             rows += np.sqrt(residual.diagonal) * rng.standard_normal(rows.shape, "f")
+        means = np.array([each.mean for each in self.components])
+        rows, source = np.vstack([rows, 2 * means[source] - rows]), np.tile(source, 2)
         weights = masses[source] / np.bincount(source)[source]
         labels = np.array([x.label if with_guesses else x.known_label for x in self.components])[
             source

@@ -236,19 +236,22 @@ def _moves(
     outputs = keras.tree.flatten(keras.saving.deserialize_keras_object(protection.notes.outputs))
     floats = sum(math.prod(each.shape[1:]) for each in outputs)
     source = samples.Samples(protection, memory, answers.last_state(protection), floats)
-    parts = [(block.entries, 1.0) for block in source.spare_blocks()]
+    parts = [(block.entries, False) for block in source.spare_blocks()]
     for start in range(0, min(len(entries[0]), 2 * _TRIAL_ROWS), source.rows) if entries else ():
-        parts.append(([x[start : start + source.rows] for x in entries or ()], memory.doubt))
+        parts.append(([x[start : start + source.rows] for x in entries or ()], True))
     rng, found = np.random.default_rng(0), dict[int, list[Any]]()
     losses = answers.live(protection, answers.losses_of(protection, 0))
-    for part, doubt in parts:
+    for part, is_real in parts:
         old, new = (source.answer(part, weights) for weights in (source.teacher, False))
         for index, (loss, scores) in enumerate(zip(losses, new.scores, strict=True)):
             if old.inputs[index] is None or old.inputs[index].shape[:-1] != scores.shape[:-1]:
                 continue
             labels = Labels.predicted(loss, scores, np.ones(len(scores))).masked(new.masks[index])
             old_width = len(memory.counts[index]) if memory.counts else labels.width
-            worth = transport_weights(labels.classes(loss) >= old_width, LASTING_WEIGHT, doubt)
+            worth = transport_weights(
+                labels.classes(loss) >= old_width, LASTING_WEIGHT, memory.doubt
+            )
+            worth = worth if is_real else np.full_like(worth, memory.trust)
             arrays = (old.inputs[index], new.inputs[index], worth)
             rows = rng.permutation(np.count_nonzero(labels.weights))[:_TRIAL_ROWS]
             found.setdefault(index, []).append([x[labels.weights > 0][rows] for x in arrays])

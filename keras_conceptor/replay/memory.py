@@ -23,6 +23,8 @@ from keras_conceptor.replay.encoding import Code
 SHARE_OF_BUDGET = 1 / 3
 #: A component of low rank is narrower than its examples, so it is drawn this much wider.
 SPREAD = 1.4
+#: The least share of replayed rows that are exemplars, if any were kept.
+EXEMPLAR_SHARE = 0.25
 
 _SMALL = ("codes", "distance", "margins", "softness", "mass", "is_blurred")
 
@@ -131,8 +133,18 @@ class ReplayMemory:
     @property
     def doubt(self) -> float:
         """How little the mixture's samples can stand for real inputs: near 0 for digits and short
-        texts, and 0.7 for photographs."""
+        texts, and near 1 for photographs."""
         return min(self.distance**2 / 2, 1.0) if self.components else 1.0
+
+    @property
+    def exemplar_share(self) -> float:
+        """Of the rows that are replayed."""
+        return 0.0 if self.kept is None else max(EXEMPLAR_SHARE, self.doubt)
+
+    @property
+    def trust(self) -> float:
+        """How far those rows stand for real ones. Exemplars do in full."""
+        return 1 - self.doubt * (1 - self.exemplar_share)
 
     @property
     def masses(self) -> np.ndarray:

@@ -17,8 +17,6 @@ from keras_conceptor.protection.state import Protection
 from keras_conceptor.replay import answers, encoding, objective
 from keras_conceptor.replay.memory import SPREAD, ReplayMemory
 
-#: The least share of replayed rows that are exemplars, if any were kept.
-EXEMPLAR_SHARE = 0.25
 #: Under one softmax, the share of a target that is the sample's label. The rest is the old
 #: model's answer, whose errors would add up over many updates.
 LABEL_SHARE = 0.5
@@ -57,7 +55,7 @@ class Samples:
         memory, parts = self.memory, []
         rng = self.site.random_generator(3, index)
         if memory.kept is not None:
-            count = round(self.rows * exemplar_share(memory))
+            count = round(self.rows * memory.exemplar_share)
             rows = np.resize(rng.permutation(len(memory.kept.marks)), count)
             parts.append((memory.kept.examples[rows], memory.kept.marks[rows, :2].astype(int)))
         if count := self.rows - sum(len(x) for x, _ in parts):
@@ -73,7 +71,7 @@ class Samples:
 
     def spare_blocks(self) -> list[Block]:
         """Some that no step replays, as wide as the examples were."""
-        count = min(_SPARE_ROWS // self.rows, _SPARE_BLOCKS) if self.exist else 0
+        count = min(_SPARE_ROWS // self.rows, _SPARE_BLOCKS) if self.memory.trust else 0
         return [self.block(2**20 + index, 1.0) for index in range(count)]
 
     def answer(self, entries: list[np.ndarray], weights: Any = False) -> answers.Answers:
@@ -176,10 +174,6 @@ class Stream:
 def _input_shapes(protection: Protection) -> list[tuple[int, ...]]:
     specs = keras.tree.flatten(keras.saving.deserialize_keras_object(protection.notes.inputs))
     return [each.shape[1:] for each in specs if each is not None]
-
-
-def exemplar_share(memory: ReplayMemory) -> float:
-    return 0.0 if memory.kept is None else max(EXEMPLAR_SHARE, memory.doubt)
 
 
 def targets_of(

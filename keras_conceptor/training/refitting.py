@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from keras_conceptor.training.session import Session
 
 # The rows of each kind: this many for each class, within these limits and this many numbers.
-_PER_CLASS, _FEWEST, _MOST, _FLOATS = 32, 4096, 16384, 2**23
+_PER_CLASS, _FEWEST, _MOST, _FLOATS = 128, 4096, 16384, 2**23
 # A correction serves until the number of steps has grown by this factor.
 _STALE = 1.25
 
@@ -86,7 +86,7 @@ class Refit:
         entries: list[Any] = [x.x if session.features else session.entries(x.x) for x, _ in parts]
         if entries[0] is None or session.samples is None:
             return
-        if session.samples.exist and not self._blocks:
+        if not self._blocks:
             self._blocks = session.samples.spare_blocks()
         for index, layer in self.layers.items():
             labels = [
@@ -182,7 +182,7 @@ class _Problem:
         known = [each for each in (new, replayed) if each is not None]
         before, after = np.vstack([x.before for x in known]), np.vstack([x.after for x in known])
         is_added = Labels(new.labels, new.shares, self.width).classes(loss) >= self.old_width
-        weights = np.ones(len(before))
+        weights = np.full(len(before), memory.trust)
         # The more tasks there are, the fewer of them an update's rows can speak for.
         weight = (1 if loss.of_classes else NOVEL_WEIGHT) / max(memory.mass, 1) ** 2
         weights[: len(is_added)] = transport_weights(is_added, weight, memory.doubt)
@@ -192,12 +192,11 @@ class _Problem:
         targets = samples.targets_of(loss, scores, self.old_width, labels)
         features = features if transport is None else transport(features, self.rng)
         if replayed is not None:
-            exemplars = samples.exemplar_share(memory)
             features, targets = (
                 np.vstack([features, replayed.after]),
                 np.vstack([targets, replayed.labels]),
             )
-            share = session.objective.replay_weight * (1 - memory.doubt * (1 - exemplars))
+            share = session.objective.replay_weight
             shares = np.append((1 - share) * shares, share * replayed.shares)
         among = session.tally.counts[self.index].negatives(loss, self.old_width)
         features, targets, shares = _filled(features, targets, shares)
