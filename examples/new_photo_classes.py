@@ -34,7 +34,7 @@ def read(folder: Path, first_label: int, size: int) -> tuple[Any, Any, int]:
     return train, held, len(parts[0].class_names)
 
 
-def build(classes: int, size: int, is_tuned: bool) -> keras.Model:
+def build(classes: int, size: int) -> keras.Model:
     try:
         import keras_hub
     except ImportError:
@@ -42,8 +42,7 @@ def build(classes: int, size: int, is_tuned: bool) -> keras.Model:
     preset = "hf://timm/resnet18.a1_in1k"
     backbone = keras_hub.models.Backbone.from_preset(preset, image_shape=(size, size, 3))
     for layer in backbone.layers:
-        is_last_stage = layer.name.startswith("stack3") and isinstance(layer, layers.Conv2D)
-        layer.trainable = is_tuned and is_last_stage
+        layer.trainable = False
     features = layers.GlobalAveragePooling2D()(backbone.output)
     return keras.Model(backbone.input, layers.Dense(classes, "softmax")(features))
 
@@ -64,23 +63,30 @@ def main() -> None:
     if len(steps) < 2:
         sys.exit(f"There are no folders '0' and '1' in '{options.data}'.\n\n{__doc__}")
     trains, helds, counts = zip(*steps, strict=True)
+    quiet = {"epochs": options.epochs, "verbose": 0, "shuffle": False}
 
-    def ready(model: keras.Model) -> keras.Model:
-        optimizer = keras.optimizers.Adam(1e-3 if options.tuned else 1e-2)
+    def ready(model: keras.Model, is_tuned: bool = options.tuned) -> keras.Model:
+        optimizer = keras.optimizers.Adam(1e-4 if is_tuned else 1e-2)
         model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+        return model
+
+    def trained(classes: int, data: Any) -> keras.Model:
+        model = build(classes, options.size)
+        if options.tuned:  # A random head would wreck the backbone, so it goes first.
+            ready(model, False).fit(data, **{**quiet, "epochs": 1})
+            for layer in model.layers:
+                if layer.name.startswith("stack3") and isinstance(layer, layers.Conv2D):
+                    layer.trainable = True
+        ready(model).fit(data, **quiet)
         return model
 
     def joined(parts: Any) -> Any:
         return functools.reduce(lambda a, b: a.concatenate(b), parts)
 
-    quiet = {"epochs": options.epochs, "verbose": 0, "shuffle": False}
     if options.retrain:
-        model = ready(build(sum(counts), options.size, options.tuned))
-        model.fit(joined(trains).unbatch().shuffle(1024).batch(32), **quiet)
+        model = trained(sum(counts), joined(trains).unbatch().shuffle(1024).batch(32))
     else:
-        trained = ready(build(counts[0], options.size, options.tuned))
-        trained.fit(trains[0], **quiet)
-        model = ready(kc.protect(trained))
+        model = ready(kc.protect(trained(counts[0], trains[0])))
         model.consolidate(trains[0], verbose=0)  # The first folder is not needed after this.
         for train, count in zip(trains[1:], counts[1:], strict=True):
             model = kc.add_classes(model, count)
