@@ -37,7 +37,7 @@ test-torch: .venv/has-test
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet --editable ".[plot]" "tensorflow==2.20.*" keras==3.13.2 \
-		keras-hub==0.26.0 pytest pandas scipy pillow absl-py
+		keras-hub==0.26.0 jax==0.7.2 pytest pandas scipy pillow absl-py
 	.venv-oldest/bin/pip install --quiet --no-deps keras==3.12.0
 	KERAS_BACKEND=tensorflow .venv-oldest/bin/pytest -q -p no:cacheprovider -m short $(ARGS)
 

@@ -3,6 +3,7 @@
 import keras
 import numpy as np
 import pytest
+from helpers import ROOT, python
 
 import keras_conceptor as kc
 from keras_conceptor.protection.state import Protection
@@ -137,3 +138,11 @@ def test_gpt2_consolidates_what_it_writes_and_still_generates():
     )
     np.testing.assert_array_equal(tuned, stock)
     assert not np.array_equal(tuned, written["token_ids"])
+
+
+def test_bert_gains_a_class_under_model_parallel_as_on_one_device(tmp_path):
+    python(ROOT / "tests" / "programs" / "sharded_bert.py", tmp_path, KERAS_BACKEND="jax")
+    one, sharded = (np.load(tmp_path / f"{name}.npz") for name in ("one", "sharded"))
+    assert (one["split"], sharded["split"]) == (0, 5)
+    assert np.mean(sharded["found"].argmax(axis=1) == sharded["y"]) > 0.98
+    assert np.abs(sharded["found"] - one["found"]).mean() < 0.01

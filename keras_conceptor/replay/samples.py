@@ -47,10 +47,6 @@ class Samples:
         self.rows = int(np.clip(2 ** int(np.log2(max(_BLOCK_FLOATS / floats, 1))), 8, _BLOCK_ROWS))
         self.repeats = _BLOCKS * self.rows * floats <= _KEPT_FLOATS
 
-    @property
-    def exist(self) -> bool:
-        return bool(self.memory.components) or self.memory.kept is not None
-
     def block(self, index: int, spread: float = SPREAD) -> Block:
         memory, parts = self.memory, []
         rng = self.site.random_generator(3, index)
