@@ -4,21 +4,20 @@
 figures, and with `--validate` the other half. Splits, nets and epochs are fixed.
 """
 
-import collections
 import functools
 import gzip
-import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-import corpora
+import further_jobs
 import job_runner
 import keras
 import numpy as np
 import pandas as pd
 from harness import experiment
 from harness.experiment import FLAGS, flags
+from job_parts import Array, by_class, class_f1, f1, folder, right, tables, token_ids
 from job_runner import Data, Job, Predict, Scores, rows
 from keras import layers as L
 from ledger import Ledger
@@ -26,65 +25,6 @@ from ledger import Ledger
 from keras_conceptor import _display
 
 flags.DEFINE_list("jobs", None, "The jobs to run; by default all.")
-Array = np.ndarray
-
-
-def folder(name: str) -> Path:
-    return corpora.folder(FLAGS.data, name)
-
-
-def words_of(text: str) -> list[str]:
-    return re.findall(r"[a-z']+|[?!]", text.lower())
-
-
-def tables(name: str) -> list[pd.DataFrame]:
-    return [
-        pd.read_csv(folder(name) / f"{part}.csv.gz", keep_default_na=False)
-        for part in ("train", "test")
-    ]
-
-
-def token_ids(
-    train: Iterable[str],
-    others: Iterable[str],
-    size: int,
-    length: int,
-    split: Callable[[str], list[str]] = words_of,
-) -> list[Array]:
-    counts = collections.Counter(word for text in train for word in split(text))
-    index = {word: i + 2 for i, (word, _) in enumerate(counts.most_common(size - 2))}
-    lists = (
-        [[index.get(word, 1) for word in split(text)] or [1] for text in part]
-        for part in (train, others)
-    )
-    return [
-        keras.utils.pad_sequences(each, length, padding="post", truncating="post") for each in lists
-    ]
-
-
-def right(scores: Array, y: Array) -> float:
-    return 100 * np.mean(scores.argmax(-1) == y)
-
-
-def f1(said: Array, true: Array) -> float:
-    return 200 * np.sum(said & true) / max(said.sum() + true.sum(), 1)
-
-
-def class_f1(said: Array, true: Array, classes: Any) -> float:
-    """Over all positions, of the classes in this range."""
-    inside = functools.partial(np.isin, test_elements=classes)
-    return (
-        200
-        * np.sum((said == true) & inside(true))
-        / max(inside(said).sum() + inside(true).sum(), 1)
-    )
-
-
-def by_class(x: Array, y: Array, widths: list[int]) -> list[Data]:
-    return [
-        rows((x, y), (y >= low) & (y < high))
-        for low, high in zip([0, *widths], widths, strict=False)
-    ]
 
 
 def intents(half: slice) -> Job:
@@ -400,64 +340,6 @@ def masks(half: slice, unmarked: bool = False) -> Job:
     )
 
 
-def halved(name: str, half: slice) -> tuple[Array, Array, Array, Array]:
-    """12,000 training images and the test images, at half the resolution."""
-    data = corpora.images(FLAGS.data, name, False)
-    x, xt = (
-        each.reshape(-1, 14, 2, 14, 2).mean((2, 4))
-        for each in (data.x_train[:12000], data.x_test[half])
-    )
-    return x, data.y_train[:12000], xt, data.y_test[half]
-
-
-def transposed(half: slice) -> Job:
-    """A two-way LSTM reads digits row by row, and then column by column."""
-    x, y, xt, yt = halved("mnist", half)
-
-    def build(width: int) -> keras.Model:
-        return keras.Sequential(
-            [keras.Input((14, 14)), L.Bidirectional(L.LSTM(32)), L.Dense(width, "softmax")]
-        )
-
-    def score(predict: Predict, _: int) -> Scores:
-        return {"old": right(predict(xt), yt), "new": right(predict(xt.mT), yt)}
-
-    return Job(build, [(x, y), (x.mT, y)], [10, 10], score, epochs=6, rate=5e-3)
-
-
-def clothes(half: slice) -> Job:
-    """Six kinds of clothing, then two and two more, under convolutions."""
-    x, y, xt, yt = halved("fashion", half)
-
-    def build(width: int) -> keras.Model:
-        stack = [
-            L.Reshape((14, 14, 1)),
-            L.Conv2D(16, 3, activation="relu"),
-            L.MaxPooling2D(),
-            L.Conv2D(32, 3, activation="relu"),
-            L.Flatten(),
-            L.Dense(64, "relu"),
-        ]
-        return keras.Sequential([keras.Input((14, 14)), *stack, L.Dense(width, "softmax")])
-
-    widths = [6, 8, 10]
-    return Job(build, by_class(x, y, widths), widths, lambda p, _: {"all": right(p(xt), yt)})
-
-
-def gases(half: slice) -> Job:
-    """A table of 128 readings: three gases, and then one more at a time."""
-    data = corpora.gases(FLAGS.data, (1, 2, 3, 4, 5, 6), False)
-    xt, yt = data.x_test[half], data.y_test[half]
-
-    def build(width: int) -> keras.Model:
-        stack = [L.Dense(64), L.LayerNormalization(), L.Activation("gelu"), L.Dense(32, "gelu")]
-        return keras.Sequential([keras.Input((128,)), *stack, L.Dense(width, "softmax")])
-
-    widths = [3, 4, 5, 6]
-    parts = by_class(data.x_train, data.y_train, widths)
-    return Job(build, parts, widths, lambda p, _: {"all": right(p(xt), yt)}, epochs=20)
-
-
 JOBS: dict[str, Callable[[slice], Job]] = {
     "intents": intents,
     "emotions": emotions,
@@ -471,9 +353,7 @@ JOBS: dict[str, Callable[[slice], Job]] = {
     "photos_camera": functools.partial(photos, new="camera"),
     "masks": masks,
     "masks_unmarked": functools.partial(masks, unmarked=True),
-    "transposed": transposed,
-    "clothes": clothes,
-    "gases": gases,
+    **further_jobs.JOBS,
 }
 
 

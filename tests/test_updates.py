@@ -333,3 +333,32 @@ def test_behind_a_frozen_trunk_the_memory_is_of_its_features(is_nested, tmp_path
     model.consolidate(*pictures([3, 4]), verbose=0)
     assert score(model, *pictures(range(5), 2)) > 90
     assert ReplayMemory.of(Protection.of(model)).components[0].mean.shape == (6 * 6 * 8,)
+
+
+def stamped(count, seed):
+    """Each class is a small pattern at any place, which no Gaussian of the pixels can draw."""
+    stamps = np.random.default_rng(0).choice([-1.0, 1.0], (8, 3, 3))
+    rng, y = np.random.default_rng(seed), np.arange(count) % 8
+    x = rng.normal(0, 0.5, (count, 12, 12, 1)).astype("float32")
+    for image, label, (top, left) in zip(x, y, rng.integers(10, size=(count, 2)), strict=True):
+        image[top : top + 3, left : left + 3, 0] += stamps[label]
+    return x, y
+
+
+@pytest.mark.filterwarnings("ignore::keras_conceptor.DriftWarning")
+def test_steps_of_new_classes_stay_in_balance_where_samples_are_poor():
+    (x, y), test = stamped(2400, 1), stamped(1600, 2)
+    stack = [layers.Conv2D(24, 3, activation="relu"), layers.GlobalMaxPooling2D(), layers.Dense(4)]
+    model = kc.protect(keras.Sequential([keras.Input(x.shape[1:]), *stack]), trained=False)
+    model.compile(keras.optimizers.Adam(0.01), logits_loss())
+    fit(model, x[y < 4], y[y < 4], 8, 60)
+    for start, end in ((0, 4), (4, 6)):
+        old, new = (y >= start) & (y < end), (y >= end) & (y < end + 2)
+        model.consolidate(x[old], y[old], verbose=0)
+        model = kc.add_classes(model, 2)
+        fit(model, x[new], y[new], 8, 60)
+    counts = np.bincount(answers(model, test[0]).argmax(axis=1))
+    assert score(model, *test) > 80 and counts.min() > 150 and counts.max() < 250
+    assert "replay" not in kc.summary(model).plan
+    model.consolidate(x[new], y[new], keep=20, verbose=0)
+    assert "replay at a weight of 0.3" in kc.summary(model).plan
