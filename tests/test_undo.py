@@ -261,5 +261,6 @@ def growable():
         pytest.param(growable, 4, marks=pytest.mark.jax_only),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Skipping variable loading")  # Other weights trained then.
 def test_no_sequence_of_calls_loses_a_finished_task(build, seed, tmp_path):
     Walk(build(), seed, tmp_path).run(rounds=2)
