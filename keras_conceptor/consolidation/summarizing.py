@@ -197,7 +197,8 @@ def _features(
     `entries` is `None` if the task has too few rows to be described.
     """
     protection, found = census.observer.protection, {}
-    moves = _moves(protection, memory, entries) if protection.progress.finished else {}
+    trust = memory.trust(memory.novelty(census.sums))
+    moves = _moves(protection, memory, entries, trust) if protection.progress.finished else {}
     for index, layer in enumerate(answers.last_layers(protection)):
         if layer is None or heads.matrix_of(layer).shape[1] != len(census.sums[index]):
             continue
@@ -230,7 +231,7 @@ def _features(
 
 
 def _moves(
-    protection: Protection, memory: ReplayMemory, entries: list[np.ndarray] | None
+    protection: Protection, memory: ReplayMemory, entries: list[np.ndarray] | None, trust: float
 ) -> dict[int, Transport | None]:
     """By output, how features have moved in this task, on its inputs and on samples."""
     outputs = keras.tree.flatten(keras.saving.deserialize_keras_object(protection.notes.outputs))
@@ -251,7 +252,7 @@ def _moves(
             worth = transport_weights(
                 labels.classes(loss) >= old_width, LASTING_WEIGHT, memory.doubt
             )
-            worth = worth if is_real else np.full_like(worth, memory.trust)
+            worth = worth if is_real else np.full_like(worth, trust)
             arrays = (old.inputs[index], new.inputs[index], worth)
             rows = rng.permutation(np.count_nonzero(labels.weights))[:_TRIAL_ROWS]
             found.setdefault(index, []).append([x[labels.weights > 0][rows] for x in arrays])

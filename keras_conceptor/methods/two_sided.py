@@ -56,8 +56,8 @@ class TwoSidedRegularizer(base.Method):
             costs as little as one position of one example.
         increment_regularizer: Another Keras regularizer, applied to the kernel's increment.
         replay_weight: What a replayed sample counts in `fit`, relative to the real example that it
-            stands for. It is below 1 so that samples cannot teach the hidden layers much, and is
-            lowered further as far as the model can tell them from real inputs.
+            stands for. It is below 1 so that samples cannot teach the hidden layers much, and
+            beside new classes it falls as far as the model can tell them from real inputs.
         refit: Whether `fit` ends by solving the output layer for old and new data together.
     """
 

@@ -141,10 +141,20 @@ class ReplayMemory:
         """Of the rows that are replayed."""
         return 0.0 if self.kept is None else max(EXEMPLAR_SHARE, self.doubt)
 
-    @property
-    def trust(self) -> float:
-        """How far those rows stand for real ones. Exemplars do in full."""
-        return 1 - self.doubt * (1 - self.exemplar_share)
+    def trust(self, novelty: float = 1.0) -> float:
+        """What replayed rows count beside data of which that share has new classes.
+
+        Samples that the net can tell from real inputs would teach it that whatever looks real is
+        new. Beside the old classes there is no such lesson, and exemplars never teach it.
+        """
+        return 1 - novelty * self.doubt * (1 - self.exemplar_share)
+
+    def novelty(self, sums: list[np.ndarray]) -> float:
+        """From sums of labels by output and class, the share of classes that had none so far."""
+        pairs = [(new, old) for new, old in zip(sums, self.counts, strict=False) if len(old)]
+        known = sum(new[: len(old)] @ (old[: len(new)] > 0) for new, old in pairs)
+        total = sum(new.sum() for new, _ in pairs)
+        return float(np.clip(1 - known / total, 0, 1)) if total > 0 else 0.0
 
     @property
     def masses(self) -> np.ndarray:

@@ -67,7 +67,8 @@ class Samples:
 
     def spare_blocks(self) -> list[Block]:
         """Some that no step replays, as wide as the examples were."""
-        count = min(_SPARE_ROWS // self.rows, _SPARE_BLOCKS) if self.memory.trust else 0
+        exist = self.memory.components or self.memory.kept is not None
+        count = min(_SPARE_ROWS // self.rows, _SPARE_BLOCKS) if exist else 0
         return [self.block(2**20 + index, 1.0) for index in range(count)]
 
     def answer(self, entries: list[np.ndarray], weights: Any = False) -> answers.Answers:

@@ -25,8 +25,7 @@ class Objective:
 
     Attributes:
         dial: What old data counts, relative to retraining. It is 1 at the default `gamma`.
-        replay_weight: The share of that which is replayed. Samples that the model can tell from
-            real inputs would teach it that whatever looks real is new, so they count less.
+        replay_weight: The share of that which is replayed.
         replay: How samples are scored, if there are any.
         losses: Those of the outputs that all tasks share, if the objective has a say in them.
         key: Differs between two objectives that would trace differently.
@@ -41,7 +40,6 @@ class Objective:
         if methods:
             self.dial = 2 * float(np.median([each.gamma for each in methods]))
             self.replay_weight = float(np.median([each.replay_weight for each in methods]))
-        self.replay_weight *= memory.trust
         self.replay: samples.SharedHead | samples.TaskHeadsReplay | None = None
         if self.dial and self.replay_weight and (memory.components or memory.kept is not None):
             self.replay = (

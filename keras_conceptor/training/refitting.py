@@ -182,7 +182,7 @@ class _Problem:
         known = [each for each in (new, replayed) if each is not None]
         before, after = np.vstack([x.before for x in known]), np.vstack([x.after for x in known])
         is_added = Labels(new.labels, new.shares, self.width).classes(loss) >= self.old_width
-        weights = np.full(len(before), memory.trust)
+        weights = np.full(len(before), session.trust)
         # The more tasks there are, the fewer of them an update's rows can speak for.
         weight = (1 if loss.of_classes else NOVEL_WEIGHT) / max(memory.mass, 1) ** 2
         weights[: len(is_added)] = transport_weights(is_added, weight, memory.doubt)
@@ -196,7 +196,7 @@ class _Problem:
                 np.vstack([features, replayed.after]),
                 np.vstack([targets, replayed.labels]),
             )
-            share = session.objective.replay_weight
+            share = session.objective.replay_weight * memory.trust()
             shares = np.append((1 - share) * shares, share * replayed.shares)
         among = session.tally.counts[self.index].negatives(loss, self.old_width)
         features, targets, shares = _filled(features, targets, shares)

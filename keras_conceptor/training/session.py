@@ -91,6 +91,12 @@ class Session:
             return 1.0
         return min(max(self.tally.rows / self.notes.rows, self.protection.terms.least_weight), 1.0)
 
+    @property
+    def trust(self) -> float:
+        """In the samples, by the labels so far."""
+        memory, counts = self.objective.memory, self.tally.counts if self.tally else []
+        return memory.trust(memory.novelty([each.sums for each in counts]))
+
     def end_epoch(self) -> None:
         if self.tally is not None:
             self.tally.epoch_rows = 0
@@ -127,7 +133,7 @@ class Session:
 
         own = self.new_weight**tally.SIZE_POWER if self.old_weight else 1.0
         size = self.scale.of(self.tally) * self.tally.usual_weight
-        replayed = self.old_weight * self.objective.replay_weight * (self.stream is not None)
+        replayed = self.old_weight * self.objective.replay_weight * self.trust if self.stream else 0
         scales = [
             self.protection.terms.fading * size / (self.notes.unit or size),
             own,
