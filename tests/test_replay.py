@@ -28,6 +28,13 @@ def test_the_shift_is_the_log_of_a_class_in_training_over_the_same_in_retraining
     assert_allclose(same_mix, 0, atol=1e-6)
 
 
+def test_doubtful_samples_count_less_only_as_far_as_the_classes_are_new():
+    memory, old = ReplayMemory(components=[None], distance=1.0), np.array([5.0, 0, 1])
+    labels = ([9, 0, 1], [1, 2, 1, 0], [0, 1, 0, 3], [0, 0, 0])
+    found = [memory.trust(tally.novelty([(np.array(each), old)])) for each in labels]
+    assert found == [1, 0.75, 0.5, 1]
+
+
 def test_unmarked_classes_give_the_cross_entropy_with_the_old_models_targets():
     scores, targets = np.float32([[1, 2, 0.5, -1]]), np.float32([[0.7, 0.3, 0, 0]])
     given = {"unmarked": np.float32([0, 1, 0, 0]), "background": np.float32([1, 0, 0, 0])}

@@ -26,7 +26,7 @@ from keras_conceptor.observation.observer import Observer
 from keras_conceptor.observation.trunk import Trunk
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
-from keras_conceptor.replay import answers, encoding, samples
+from keras_conceptor.replay import answers, encoding, samples, tally
 from keras_conceptor.replay.memory import (
     SHARE_OF_BUDGET,
     Exemplars,
@@ -197,7 +197,8 @@ def _features(
     `entries` is `None` if the task has too few rows to be described.
     """
     protection, found = census.observer.protection, {}
-    trust = memory.trust(memory.novelty(census.sums))
+    pairs = [(new, old) for new, old in zip(census.sums, memory.counts, strict=False) if len(old)]
+    trust = memory.trust(tally.novelty(pairs))
     moves = _moves(protection, memory, entries, trust) if protection.progress.finished else {}
     for index, layer in enumerate(answers.last_layers(protection)):
         if layer is None or heads.matrix_of(layer).shape[1] != len(census.sums[index]):

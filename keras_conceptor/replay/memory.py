@@ -149,13 +149,6 @@ class ReplayMemory:
         """
         return 1 - novelty * self.doubt * (1 - self.exemplar_share)
 
-    def novelty(self, sums: list[np.ndarray]) -> float:
-        """From sums of labels by output and class, the share of classes that had none so far."""
-        pairs = [(new, old) for new, old in zip(sums, self.counts, strict=False) if len(old)]
-        known = sum(new[: len(old)] @ (old[: len(new)] > 0) for new, old in pairs)
-        total = sum(new.sum() for new, _ in pairs)
-        return float(np.clip(1 - known / total, 0, 1)) if total > 0 else 0.0
-
     @property
     def masses(self) -> np.ndarray:
         return np.array([each.mass for each in self.components])

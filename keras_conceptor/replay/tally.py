@@ -145,5 +145,11 @@ def shift(
     return ratio(new, old) - ratio(np.maximum(1 - new, 0), np.maximum(1 - old, 0))
 
 
+def novelty(outputs: list[tuple[np.ndarray, np.ndarray]]) -> float:
+    """The share of new labels whose classes had no old ones, from each output's two counts."""
+    novel = sum(new @ (padded(old, len(new)) == 0) for new, old in outputs)
+    return float(min(novel / (sum(new.sum() for new, _ in outputs) or 1), 1))
+
+
 def padded(values: Any, width: int) -> np.ndarray:
     return np.pad(np.asarray(values, np.float64)[:width], (0, max(width - len(values), 0)))

@@ -94,8 +94,10 @@ class Session:
     @property
     def trust(self) -> float:
         """In the samples, by the labels so far."""
-        memory, counts = self.objective.memory, self.tally.counts if self.tally else []
-        return memory.trust(memory.novelty([each.sums for each in counts]))
+        assert self.tally is not None
+        outputs = zip(self.objective.losses, self.tally.counts, self.old_shares, strict=False)
+        pairs = [(count.sums, old) for loss, count, old in outputs if loss.of_classes]
+        return self.objective.memory.trust(tally.novelty(pairs))
 
     def end_epoch(self) -> None:
         if self.tally is not None:
