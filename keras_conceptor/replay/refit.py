@@ -149,13 +149,15 @@ def _gradient(
                 + offset
             )
 
-        old = given[0]
-        value = ops.sum(
-            old["weights"] * objective.divergence(loss, scores(old), old["targets"], old["among"])
-        )
+        old, value = given[0], 0.0
+        rise = objective.divergence(loss, now := scores(old), old["targets"], old["among"])
         for part in given[1:]:
             value += ops.sum(part["weights"] * _new_loss(loss, own, size, scores(part), part))
-        value /= total
+            if not loss.of_classes:
+                # A parabola holds for small changes only: absolute error rises far less after that.
+                far, least = (_by_row(loss, own, old["targets"], x) for x in (now, old["targets"]))
+                rise = ops.minimum(rise, ops.abs(far - least) / size)
+        value = (value + ops.sum(old["weights"] * rise)) / total
         change = matrix - anchor
         for each, increment in zip(guards, (change[:-1], change[-1]), strict=False):
             for regularizer in _regularizers(each):
@@ -192,9 +194,11 @@ def _new_loss(loss: OutputLoss, own: Any, size: Tensor, scores: Tensor, given: A
         low, high = ops.relu(-_CLIP - scores), ops.relu(scores - _CLIP)
         rest += ops.mean(given["dense"] * low + (1 - given["dense"]) * high, axis=-1)
         scores = ops.clip(scores, -_CLIP, _CLIP)
+    return rest + _by_row(loss, own, given["labels"], scores) / size
+
+
+def _by_row(loss: OutputLoss, own: Any, labels: Tensor, scores: Tensor) -> Tensor:
     function = own.call if isinstance(own, keras.Loss) else own
-    values = ops.cast(
-        function(ops.cast(given["labels"], "float32"), objective.as_output(loss, scores, 2)),
-        "float32",
-    )
-    return rest + (ops.mean(values, axis=-1) if len(values.shape) > 1 else values) / size
+    values = function(ops.cast(labels, "float32"), objective.as_output(loss, scores, 2))
+    values = ops.cast(values, "float32")
+    return ops.mean(values, axis=-1) if len(values.shape) > 1 else values
