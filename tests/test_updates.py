@@ -142,14 +142,16 @@ def test_a_regression_ends_at_the_best_output_layer_for_old_and_new(loss):
 
 @pytest.mark.filterwarnings("ignore::keras_conceptor.DriftWarning")
 def test_the_refit_keeps_what_was_learned_under_a_loss_with_a_kink(digits):
-    old, new = (x.train[0][:2000] for x in kc.scenarios.permuted(digits.flat(), 2))
+    old = digits.flat().x_train[:2000]
+    new = 1 - old[:, ::-1]
 
     def error(method):
         keras.utils.set_random_seed(0)
-        stack = [keras.Input((196,)), layers.Dense(48, "relu"), layers.Dense(196)]
+        stack = [keras.Input((196,)), *(layers.Dense(n, "relu") for n in (64, 24, 64))]
+        stack.append(layers.Dense(196))
         model = kc.protect(keras.Sequential(stack), method, trained=False)
         model.compile(keras.optimizers.Adam(0.003), "mae")
-        fit(model, old, old, 10, 50)
+        fit(model, old, old, 4, 50)
         model.consolidate(old, verbose=0)
         fit(model, new, new, 10, 50)
         return sum(np.abs(answers(model, x) - x).mean() for x in (old, new))
