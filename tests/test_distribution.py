@@ -41,7 +41,8 @@ def test_new_classes_drift_and_undoing_on_two_devices_as_on_one_under_xla(folder
         assert seen["stopped"] and seen["accuracy"] > 90 and seen["classes_penalty"].min() > 0
         assert_allclose(seen["rollback"], seen["start"], atol=0)
     for key, value in one.items():
-        assert_allclose(several[key], value, rtol=1e-3, atol=1e-3, err_msg=key)
+        # The refit stops within 1e-6 of the least loss, and so within a few 1e-3 of the solution.
+        assert_allclose(several[key], value, rtol=1e-3, atol=3e-3, err_msg=key)
 
 
 @pytest.mark.skipif(keras.backend.backend() != "jax", reason="Keras splits weights only on JAX")

@@ -77,7 +77,7 @@ def test_new_photo_classes_from_folders(tmp_path, capsys, monkeypatch):
     import new_photo_classes
     from keras import layers
 
-    def build(classes, size, is_tuned):
+    def build(classes, size):
         trunk = [layers.Conv2D(16, 3, trainable=False), layers.GlobalAveragePooling2D()]
         head = layers.Dense(classes, "softmax")
         return keras.Sequential([keras.Input((size, size, 3)), *trunk, head])
