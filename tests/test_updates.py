@@ -378,7 +378,11 @@ def test_steps_of_new_classes_stay_in_balance_where_samples_are_poor():
         fit(model, x[new], y[new], 8, 60)
     counts = np.bincount(answers(model, test[0]).argmax(axis=1))
     assert score(model, *test) > 80 and counts.min() > 150 and counts.max() < 250
-    assert Protection.of(model).session.trust == pytest.approx(0)
+
+    def replay_weight(*batch):
+        return Protection.of(model).session.feed(batch)[0]["scales"][2]
+
+    assert replay_weight(x[new][:60], y[new][:60]) == pytest.approx(0, abs=1e-6)
     model.consolidate(x[new], y[new], verbose=0)
     fit(model, x[:60] / 2, y[:60], 1, 60)
-    assert Protection.of(model).session.trust == 1
+    assert replay_weight(x[:60] / 2, y[:60]) > 0.3

@@ -99,7 +99,7 @@ def _plan(protection: Protection) -> str:
     objective = Objective(protection)
     terms = ["the layers' penalties"]
     if objective.replay is not None:
-        terms.append(f"replay at a weight of {objective.replay_weight:.2g}")
+        terms.append(f"replay at a weight of {objective.replay_weight:g}")
     if any(loss.of_classes and loss.aligned for loss in objective.losses):
         terms.append("a shift of the logits by class counts")
     if layers := objective.solvable_layers():
