@@ -54,6 +54,7 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--tuned", action="store_true", help="Train the last stage too.")
     parser.add_argument("--retrain", action="store_true", help="Train on everything, to compare.")
+    parser.add_argument("--finetune", action="store_true", help="Update with plain Keras instead.")
     options = parser.parse_args()
     keras.utils.set_random_seed(0)
 
@@ -85,6 +86,10 @@ def main() -> None:
 
     if options.retrain:
         model = trained(sum(counts), joined(trains).unbatch().shuffle(1024).batch(32))
+    elif options.finetune:
+        model = trained(sum(counts), trains[0])
+        for train in trains[1:]:
+            model.fit(train, **quiet)
     else:
         model = ready(kc.protect(trained(counts[0], trains[0])))
         model.consolidate(trains[0], verbose=0)  # The first folder is not needed after this.
