@@ -40,13 +40,14 @@ class Transport:
         """`None` if nothing moved. With few rows, most directions are left as they are."""
         if np.allclose(before, after, rtol=1e-4, atol=1e-5 * np.abs(before).max()):
             return None
-        shares = np.ones(len(before)) if weights is None else weights
+        shares = np.ones(len(before)) if weights is None else weights.astype(np.float64)
         shares = shares / shares.sum()
         start, end, root = shares @ before, shares @ after, np.sqrt(shares)[:, None]
         source, target = root * (before - start), root * (after - end)
         gram = _shrunk(source.T @ source, max(SHRINKAGE / 3, len(start) * (shares @ shares) / 10))
         turn = np.eye(len(start)) + np.linalg.solve(gram, source.T @ (target - source))
-        noise = np.asarray(np.linalg.qr(target - source @ turn, "r"))
+        missed = target - source @ turn
+        noise = np.linalg.cholesky(_shrunk(missed.T @ missed, 1e-9)).T
         return cls(*(each.astype(np.float32) for each in (turn, end - start @ turn, noise)))
 
     def __call__(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:

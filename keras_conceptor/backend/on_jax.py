@@ -51,7 +51,8 @@ def differentiate_taps(run: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    traced = jax.jit(function)
+    # These run a few dozen times, so that compiling them with care would take longer than it saves.
+    traced = jax.jit(function, compiler_options={"xla_backend_optimization_level": 1})
     return lambda *args: jax.device_get(traced(*args))
 
 

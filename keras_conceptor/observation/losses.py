@@ -130,7 +130,8 @@ def resolved(loss: Any, is_sparse: bool, known: OutputLoss) -> Any:
 
 def size_on_rows(loss: Any, known: OutputLoss, labels: np.ndarray, y: np.ndarray) -> float | None:
     """The `factor` of a loss on outputs of one position each; `None` if it needs whole examples."""
-    if not np.isfinite(_value(loss, labels, y)):
+    few = np.arange(_ROWS) % len(y)  # JAX compiles the loss anew for each number of rows.
+    if not np.isfinite(_value(loss, labels[few], y[few])):
         return None
     return _read_one(loss, y, known.squashed, known.spread).factor
 

@@ -82,6 +82,8 @@ class Objective:
         step, model = guard.current_step.get(), self.protection.model
         assert step is not None and self.replay is not None
         given = step.extras["shared"]
+        if "entries" not in given:
+            return 0.0
         # Dropout makes replicas wait for each other, which they must not do inside this block.
         with forward.uncounted(model.metrics):
             found = answers.run(

@@ -143,7 +143,8 @@ class Session:
         ]
         shared: dict[str, Any] = {"scales": np.array(scales, np.float32)}
         shared["outputs"] = [self._adjustments(index, own, replayed) for index in range(len(rows))]
-        if self.stream is not None:
+        # Samples of no weight are left out, unless the steps of one execution must be alike.
+        if self.stream is not None and (replayed or self.model.steps_per_execution > 1):
             shared["entries"], shared["targets"] = self.stream[self.step]
             shared["fixed"] = self.stream.kind.fixed
         self.step += 1
