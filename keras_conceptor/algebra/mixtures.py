@@ -140,6 +140,25 @@ def rest_of(component: Component, numbers: np.ndarray) -> np.ndarray:
     return centred - centred @ axes @ axes.T
 
 
+def variances(components: list[Component]) -> np.ndarray:
+    """Of each number, over the whole mixture."""
+    shares = np.array([each.mass for each in components]) + 1e-30
+    shares, means = shares / shares.sum(), np.array([each.mean for each in components])
+    own = [np.sum(np.square(each.factor), axis=0) for each in components]
+    return shares @ (own + np.square(means - shares @ means))
+
+
+def withheld(found: list[tuple[Component, np.ndarray]], numbers: np.ndarray) -> float:
+    """The variance in directions for which there were too few rows, over that of the mixture."""
+    rng, total = np.random.default_rng(0), variances([each for each, _ in found]).sum()
+    lacking = sum(
+        np.sum(_leading(rest_of(each, numbers[rows]), RANK - len(each.factor), rng) ** 2)
+        for each, rows in found
+        if len(each.factor) < RANK
+    )
+    return float(f"{lacking / sum(len(rows) for _, rows in found) / total:.2g}") if total else 0.0
+
+
 def scaled(components: list[Component], factor: float) -> list[Component]:
     return [dataclasses.replace(each, mass=factor * each.mass) for each in components]
 

@@ -139,7 +139,8 @@ def add_task(census: Census, weight: float, decay: float, keep: int) -> None:
                 components=mixtures.guessed(trial.components, census.is_guessed[0])
             )
             memory = _with_inputs(memory, trial).replace(
-                distance=old_share * memory.distance + (1 - old_share) * distance
+                distance=old_share * memory.distance + (1 - old_share) * distance,
+                withheld=old_share * memory.withheld + (1 - old_share) * trial.withheld,
             )
     memory = memory.replace(mass=memory.mass + weight, is_blurred=True)
     protection.summary = memory.within(room).get_state()
@@ -305,11 +306,14 @@ def _described(
         most,
         head,
     )
-    components = [
-        dataclasses.replace(x, mean=x.mean * span, factor=x.factor * span)
-        for x in mixtures.widened(found, numbers)
+    found = [
+        (x, rows) for x, (_, rows) in zip(mixtures.widened(found, numbers), found, strict=True)
     ]
-    return ReplayMemory(codes, components, bounds)
+    components = [
+        dataclasses.replace(x, mean=x.mean * span, factor=x.factor * span) for x, _ in found
+    ]
+    withheld = mixtures.withheld(found, numbers) if found else 0.0
+    return ReplayMemory(codes, components, bounds, withheld=withheld)
 
 
 def _with_inputs(memory: ReplayMemory, new: ReplayMemory) -> ReplayMemory:

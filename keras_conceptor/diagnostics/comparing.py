@@ -19,7 +19,8 @@ from keras_conceptor.replay import answers, encoding
 from keras_conceptor.replay.answers import old_widths
 from keras_conceptor.replay.memory import ReplayMemory
 
-# Draws are made wider than those that training replays, which would flatter it.
+# Draws are made wider than those that training replays, which would flatter it. A mixture of few
+# rows lacks directions, in which training has held nothing, so there they get noise.
 _SPREAD = 2.0
 _CHUNK_FLOATS = 2**22
 
@@ -213,7 +214,7 @@ def on_draws(protection: Protection, memory: ReplayMemory, count: int) -> Iterat
     fitting = max(_CHUNK_FLOATS // (memory.components[0].mean.size or 1), 8)
     rng, size = np.random.default_rng(0), min(_chunk(protection.model), fitting)
     for start in range(0, count, size):
-        examples, marks = memory.draw(masses, min(size, count - start), _SPREAD, rng)
+        examples, marks = memory.draw(masses, min(size, count - start), _SPREAD, rng, True)
         weight = np.array([weight_of[head, label] for head, label, _ in marks.tolist()])
         yield from on_examples(protection, memory, examples, marks[:, 0], weight)
 

@@ -43,6 +43,7 @@ def join(family: Family, numbering: Numbering, merged: Protection) -> ReplayMemo
         codes=next((each.codes for each in usable.values()), []),
         components=_components(family, usable, head),
         distance=float(shares @ [each.distance for each in own.values()]),
+        withheld=float(shares @ [each.withheld for each in own.values()]),
         softness=float(shares @ [each.softness for each in own.values()]),
         margins=_margins(list(own.values()), shares),
         mass=mass,

@@ -26,7 +26,7 @@ SPREAD = 1.4
 #: The least share of replayed rows that are exemplars, if any were kept.
 EXEMPLAR_SHARE = 0.25
 
-_SMALL = ("codes", "distance", "margins", "softness", "mass", "is_blurred")
+_SMALL = ("codes", "distance", "withheld", "margins", "softness", "mass", "is_blurred")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +47,7 @@ class ReplayMemory:
         bounds: The rounded range of each number.
         distance: How far the model sees the mixture's samples from real inputs, relative to the
             distance between classes.
+        withheld: The variance that the mixture had too few rows to describe, over its own.
         counts: For each shared output, each class's share of the labels, times `mass`.
         features: By shared output, the inputs of its last layer.
         margins: Quantiles of how near the old predictions were to changing.
@@ -59,6 +60,7 @@ class ReplayMemory:
     components: list[Component] = dataclasses.field(default_factory=list)
     bounds: np.ndarray | None = None
     distance: float = 0.0
+    withheld: float = 0.0
     counts: list[np.ndarray] = dataclasses.field(default_factory=list)
     features: dict[int, FeatureMixture] = dataclasses.field(default_factory=dict)
     margins: list[float] = dataclasses.field(default_factory=list)
@@ -168,10 +170,22 @@ class ReplayMemory:
         return np.pad(counts[:width], (0, max(width - len(counts), 0)))
 
     def draw(
-        self, weights: np.ndarray, count: int, spread: float, rng: np.random.Generator
+        self,
+        weights: np.ndarray,
+        count: int,
+        spread: float,
+        rng: np.random.Generator,
+        is_whole: bool = False,
     ) -> tuple[Examples, np.ndarray]:
-        """Samples like the old inputs, with the head, the label and the known label of each."""
+        """Samples like the old inputs, with the head, the label and the known label of each.
+
+        Args:
+            is_whole: Whether noise stands in for the `withheld` variance.
+        """
         examples, source = mixtures.draw(self.components, weights, count, spread, rng)
+        if is_whole and self.withheld:
+            size = spread * np.sqrt(self.withheld * mixtures.variances(self.components))
+            examples.numbers[:] += size * rng.standard_normal(examples.numbers.shape, np.float32)
         assert self.bounds is not None
         np.clip(examples.numbers, *self.bounds, out=examples.numbers)
         encoding.make_valid(self.codes, examples, rng)

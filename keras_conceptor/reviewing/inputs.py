@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+from keras_conceptor.algebra import mixtures
 from keras_conceptor.diagnostics.changes import ratio
 from keras_conceptor.replay.memory import ReplayMemory
 from keras_conceptor.reviewing.labels import Finding
@@ -29,11 +30,8 @@ def compare(
 ) -> tuple[list[Finding], bool]:
     """The oddities of these encoded rows, and whether they are familiar."""
     shares, width = memory.masses / memory.masses.sum(), numbers.shape[1]
-    mean, square = np.zeros(width), np.zeros(width)
-    for share, each in zip(shares, memory.components, strict=True):
-        mean += share * each.mean
-        square += share * (each.mean.astype(np.float64) ** 2 + np.sum(each.factor**2, axis=0))
-    old = mean, np.sqrt(np.maximum(square - mean**2, 0))
+    mean = shares @ [each.mean for each in memory.components]
+    old = mean, np.sqrt(mixtures.variances(memory.components))
     new = numbers.mean(axis=0, dtype=np.float64), numbers.std(axis=0, dtype=np.float64)
     shapes = [code["shape"] for code in memory.codes if code["kind"] == "numbers"]
     found, start = [], 0
