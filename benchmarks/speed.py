@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
@@ -21,6 +22,7 @@ from timing import Ratios, epoch, timed, turn_about
 
 import keras_conceptor as kc
 from keras_conceptor import _display, _files
+from keras_conceptor.training.refitting import Refit
 
 flags.DEFINE_list("parts", None, "What to measure; by default all.")
 flags.DEFINE_integer("rounds", 15, "Turns that each side takes.", lower_bound=1)
@@ -90,9 +92,18 @@ def step_of(stack: list[Any], data: Any, new_classes: int = 0) -> Ratios:
     plain = keras.Sequential([keras.Input(data[0].shape[1:], dtype=data[0].dtype.name), *stack])
     model = updating(plain, data, new_classes)
     new = (1 - data[0], data[1] + new_classes) if new_classes else data
-    return turn_about(
-        lambda: epoch(plain, data, 64), FLAGS.rounds, step=lambda: epoch(model, new, 64)
-    )
+
+    def steps() -> float:
+        # The timer is a callback, so the model would be refitted for it after these few steps.
+        with mock.patch.object(Refit, "settle"):
+            return epoch(model, new, 64)
+
+    def refit() -> float:
+        steps()
+        return timed(model.get_weights)
+
+    base = functools.partial(epoch, plain, data, 64)
+    return turn_about(base, FLAGS.rounds, step=steps) | turn_about(base, 3, refit=refit)
 
 
 def grouped(count: int, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
@@ -156,12 +167,21 @@ def tasks() -> Ratios:
     return {**ratios, "late_memory": sizes[1] / sizes[0]}
 
 
+def consolidating(model: keras.Model, x: Any) -> float:
+    model.begin_task()
+    return timed(lambda: model.consolidate(x, verbose=0))
+
+
 def consolidate() -> Ratios:
     data, plain, model = noise(FLAGS.examples), build(None), build(kc.TwoSidedRegularizer())
+    return turn_about(
+        lambda: epoch(plain, data), 3, plain_epochs=lambda: consolidating(model, data[0])
+    )
 
-    def seconds(x: Any) -> float:
-        model.begin_task()
-        return timed(lambda: model.consolidate(x, verbose=0))
+
+def streaming() -> Ratios:
+    """`consolidate` on ten times the rows."""
+    data, model = noise(FLAGS.examples), build(kc.TwoSidedRegularizer())
 
     def stream(repeats: int) -> Iterator[np.ndarray]:
         for _ in range(repeats):
@@ -169,18 +189,14 @@ def consolidate() -> Ratios:
                 data[0][start : start + 500].copy() for start in range(0, FLAGS.examples, 500)
             )
 
-    ratios = turn_about(lambda: epoch(plain, data), 3, plain_epochs=lambda: seconds(data[0]))
+    consolidating(model, data[0][:4096])
     times, peaks = [], []
     for repeats in (1, 10):
         tracemalloc.start()
-        times.append(seconds(stream(repeats)))
+        times.append(consolidating(model, stream(repeats)))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    return {
-        **ratios,
-        "tenfold_time": times[1] / times[0],
-        "tenfold_peak_memory": peaks[1] / peaks[0],
-    }
+    return {"tenfold_time": times[1] / times[0], "tenfold_peak_memory": peaks[1] / peaks[0]}
 
 
 def export() -> Ratios:
@@ -231,7 +247,7 @@ def use(path: Path, x: np.ndarray) -> None:
 
 
 STEPS = (step, convolutional, recurrent, attention, classes, lora, tasks)
-PARTS = {each.__name__: each for each in (*STEPS, consolidate, load, export)}
+PARTS = {each.__name__: each for each in (*STEPS, consolidate, streaming, load, export)}
 PARTS["conv"] = convolutional
 
 

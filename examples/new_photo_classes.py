@@ -47,6 +47,13 @@ def build(classes: int, size: int) -> keras.Model:
     return keras.Model(backbone.input, layers.Dense(classes, "softmax")(features))
 
 
+def compare(model: keras.Model, old: Any, review: kc.Review) -> bool:
+    """Sets the review's estimate beside a count on old images, which a real update would lack."""
+    counted = kc.drift(model, old).changed
+    print(f"Old answers that changed: {review.changed:.1%} estimated, {counted:.1%} counted")
+    return True
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
@@ -93,9 +100,10 @@ def main() -> None:
     else:
         model = ready(kc.protect(trained(counts[0], trains[0])))
         model.consolidate(trains[0], verbose=0)  # The first folder is not needed after this.
-        for train, count in zip(trains[1:], counts[1:], strict=True):
-            model = kc.add_classes(model, count)
-            print(kc.update(model, train, **quiet))
+        for step in range(1, len(steps)):
+            model = kc.add_classes(model, counts[step])
+            check = functools.partial(compare, model, joined(helds[:step]))
+            print(kc.update(model, trains[step], accept=check, **quiet))
     print(f"Accuracy on all classes: {model.evaluate(joined(helds), verbose=0)[1]:.1%}")
 
 
