@@ -63,6 +63,20 @@ def test_drift_says_what_share_changed_and_fit_warns(unguarded, tmp_path):
     assert_same(model.get_weights(), weights)
 
 
+@pytest.mark.parametrize("rows", [120, 300])
+def test_the_estimate_holds_after_consolidating_few_rows(digits, rows):
+    old, new = kc.scenarios.split_by_class(digits.flat(), [list(range(8)), [8, 9]], relabel=False)
+    model = mlp(None, (64,), 196, 8, shared=True, optimizer=keras.optimizers.Adam(0.003))
+    fit(model, *old.train, 3, 64)
+    model.consolidate(*(each[:rows] for each in old.train), verbose=0)
+    model = kc.add_classes(model, 2)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", kc.DriftWarning)
+        fit(model, *new.train, 5)
+    exact = kc.drift(model, old.test[0]).changed
+    assert exact > 0.1 and 0.5 < kc.drift(model).changed / exact < 2
+
+
 def test_a_limit_leaves_the_last_weights_that_were_within_it(unguarded):
     model, x, new = unguarded
     monitor = kc.DriftMonitor(limit=0.05)

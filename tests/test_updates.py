@@ -379,10 +379,16 @@ def test_steps_of_new_classes_stay_in_balance_where_samples_are_poor():
     counts = np.bincount(answers(model, test[0]).argmax(axis=1))
     assert score(model, *test) > 80 and counts.min() > 150 and counts.max() < 250
 
-    def replay_weight(*batch):
-        return Protection.of(model).session.feed(batch)[0]["scales"][2]
+    def sent_with(*batch):
+        return Protection.of(model).session.feed(batch)[0]
 
-    assert replay_weight(x[new][:60], y[new][:60]) == pytest.approx(0, abs=1e-6)
+    assert "entries" not in sent_with(x[new][:60], y[new][:60])  # Samples would count nothing.
+    for steps in (2, 1):  # An old class brings them back, in the middle of an execution too.
+        kc.rollback(model)
+        model = kc.add_classes(model, 2)
+        model.compile(keras.optimizers.Adam(0.01), logits_loss(), steps_per_execution=steps)
+        fit(model, x[:240][np.argsort(-y[:240])], np.sort(y[:240])[::-1], 1, 60)
+        assert "entries" in sent_with(x[new][:60], y[new][:60])
     model.consolidate(x[new], y[new], verbose=0)
     fit(model, x[:60] / 2, y[:60], 1, 60)
-    assert replay_weight(x[:60] / 2, y[:60]) > 0.3
+    assert sent_with(x[:60] / 2, y[:60])["scales"][2] > 0.3

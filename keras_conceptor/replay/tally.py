@@ -148,7 +148,8 @@ def shift(
 def novelty(outputs: list[tuple[np.ndarray, np.ndarray]]) -> float:
     """The share of new labels whose classes had no old ones, from each output's two counts."""
     novel = sum(new @ (padded(old, len(new)) == 0) for new, old in outputs)
-    return float(min(novel / (sum(new.sum() for new, _ in outputs) or 1), 1))
+    known = sum(new @ (padded(old, len(new)) != 0) for new, old in outputs)
+    return float(novel / (novel + known or 1))
 
 
 def padded(values: Any, width: int) -> np.ndarray:
