@@ -1,7 +1,8 @@
 """An update that adds a tenth of the classes, against retraining on all of them.
 
 `--data` is the folder that `corpora.py` describes. Each side runs in a new process, and is timed
-from its first use of Keras to its saved file. Run it on an idle machine.
+from its first use of Keras to its saved file. Run it on an idle machine. Half of the test data
+chooses the fewest epochs, and the other half is reported.
 """
 
 import importlib
@@ -9,7 +10,7 @@ import multiprocessing
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import corpora
@@ -25,6 +26,10 @@ from keras_conceptor.scenarios import Dataset, accuracy
 
 flags.DEFINE_list("jobs", None, "The jobs to run; by default all.")
 flags.DEFINE_integer("epochs", None, "For both sides, in the place of each job's own.")
+flags.DEFINE_bool("fewest", False, "Also time each side with the fewest epochs that will do.")
+
+#: Epochs will do if they end within this many points of the full retraining.
+ALLOWED = 1.5
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,10 @@ class Run:
     def retraining(self) -> keras.Model:
         return self.trained(self.data.x_train, self.data.y_train)
 
+    def floor(self) -> keras.Model:
+        """Plain steps on the new rows: what an update would cost if protection were free."""
+        return self.trained(*self.rows(True))
+
     def update(self) -> keras.Model:
         # Compiled anew, since a file keeps the `jit_compile` of the back end that saved it.
         model = self.ready(keras.saving.load_model(self.folder / "first.keras", compile=False))
@@ -86,10 +95,22 @@ class Run:
         start = time.perf_counter()
         model = getattr(self, side)()
         model.save(self.folder / f"{side}.keras")
-        return {"seconds": time.perf_counter() - start, "accuracy": self.score(model)}
+        return {"seconds": time.perf_counter() - start, "epochs": self.epochs, **self.scores(model)}
 
-    def score(self, model: keras.Model) -> float:
-        return accuracy(model.predict(self.data.x_test, 500, verbose=0), self.data.y_test)
+    def apart(self, side: str) -> dict[str, float]:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return pool.apply(self.timed, [side])
+
+    def fewest(self, side: str, bar: float) -> dict[str, float] | None:
+        """The first of 1, 2, 4, ... epochs that reaches the bar; `None` if fewer will not do."""
+        counts = (2**power for power in range((self.epochs - 1).bit_length()))
+        runs = (replace(self, epochs=count).apart(side) for count in counts)
+        return next((each for each in runs if each["validation"] >= bar), None)
+
+    def scores(self, model: keras.Model) -> dict[str, float]:
+        found, y = model.predict(self.data.x_test, 500, verbose=0), self.data.y_test
+        halves = enumerate(("validation", "accuracy"))
+        return {name: accuracy(found[start::2], y[start::2]) for start, name in halves}
 
 
 def pictures() -> Dataset:
@@ -130,22 +151,29 @@ JOBS = {
 }
 
 
-def compare(name: str, job: Job) -> dict[str, float]:
+def compare(name: str, job: Job) -> dict[str, dict[str, float]]:
     folder = Path(FLAGS.output, "update_cost" + "_validation" * FLAGS.validate, name)
-    run, found = Run(job, job.data(), FLAGS.epochs or job.epochs, folder), dict[str, float]()
+    run = Run(job, job.data(), FLAGS.epochs or job.epochs, folder)
     if FLAGS.fresh or not (folder / "first.keras").exists():
-        Run(job, run.data, job.epochs, folder).timed("first")
-    for side in ("retraining", "update"):
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            found |= {f"{side} {k}": x for k, x in pool.apply(run.timed, [side]).items()}
-    found["no update"] = run.score(keras.saving.load_model(folder / "first.keras", compile=False))
-    return found | {"times as fast": found["retraining seconds"] / found["update seconds"]}
+        replace(run, epochs=job.epochs).apart("first")
+    found = {side: run.apart(side) for side in ("retraining", "update", "floor")}
+    bar = found["retraining"]["validation"] - ALLOWED
+    for side in ("retraining", "update") if FLAGS.fewest else ():
+        found[f"{side}, fewest"] = run.fewest(side, bar) or found[side]
+    first = keras.saving.load_model(folder / "first.keras", compile=False)
+    return found | {"no update": {"seconds": 0, "epochs": 0, **run.scores(first)}}
 
 
 def main(_: list[str]) -> None:
-    results = {name: compare(name, JOBS[name]) for name in FLAGS.jobs or JOBS}
-    rows = [(name, *(f"{x:.1f}" for x in each.values())) for name, each in results.items()]
-    print(_display.table((keras.backend.backend(), *next(iter(results.values()))), rows))
+    results, rows = {name: compare(name, JOBS[name]) for name in FLAGS.jobs or JOBS}, []
+    for name, sides in results.items():
+        for side, each in sides.items():
+            rival = sides["retraining, fewest" if "fewest" in side else "retraining"]
+            ratio = f"{rival['seconds'] / each['seconds']:.1f}" if each["seconds"] else ""
+            figures = (f"{each[key]:.3g}" for key in ("epochs", "seconds", "accuracy"))
+            rows.append((name, side, *figures, ratio))
+    header = (keras.backend.backend(), "", "Epochs", "Seconds", "Accuracy", "Times as fast")
+    print(_display.table(header, rows))
     if FLAGS.json:
         _files.write_json(FLAGS.json, results)
 
