@@ -73,8 +73,9 @@ def test_the_estimate_holds_after_consolidating_few_rows(digits, rows):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", kc.DriftWarning)
         fit(model, *new.train, 5)
-    exact = kc.drift(model, old.test[0]).changed
-    assert exact > 0.1 and 0.5 < kc.drift(model).changed / exact < 2
+    exact, estimate = kc.drift(model, old.test[0]).changed, kc.drift(model)
+    assert exact > 0.1 and 0.5 < estimate.changed / exact < 2
+    assert rows > 120 or "too few examples" in estimate.caveat
 
 
 def test_a_limit_leaves_the_last_weights_that_were_within_it(unguarded):

@@ -11,7 +11,7 @@ from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.replay.memory import ReplayMemory
 
-#: Past this `ReplayMemory.doubt` the model answers samples otherwise than real inputs.
+#: Past this `ReplayMemory.doubt` or `withheld`, the model answers samples otherwise than real inputs.
 FAR = 0.25
 #: On such samples a good update changes many answers too: the limits rise by this times the doubt.
 LEEWAY = 0.1
@@ -46,12 +46,14 @@ def estimate(protection: Protection, memory: ReplayMemory) -> Estimate:
         )
         return Estimate(Tally(), changed, caveat, size=size)
     tally = Tally(comparing.on_draws(protection, memory, _count(memory)))
-    caveat = (
-        "The model sees the memory's samples as far from real inputs, so the truth may be much "
-        "better or much worse."
-    )
+    causes = {
+        "The model sees the memory's samples as far from real inputs": memory.doubt,
+        "The memory had too few examples to describe their variety": memory.withheld,
+    }
+    cause = next((text for text, size in causes.items() if size > FAR), "")
+    caveat = cause and f"{cause}, so the truth may be much better or much worse."
     changed = tally.share(memory.margins if memory.is_blurred else ())
-    return Estimate(tally, changed, caveat if memory.doubt > FAR else "", LEEWAY * memory.doubt)
+    return Estimate(tally, changed, caveat, LEEWAY * memory.doubt)
 
 
 def can_draw(memory: ReplayMemory) -> bool:
