@@ -1,7 +1,9 @@
 """`consolidate`."""
 
+import collections
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -32,7 +34,6 @@ from keras_conceptor.replay import memory
 from keras_conceptor.training import tasks
 
 # The mock task is close to the worst that a task can do. Real ones do about this share of it.
-
 USUAL_SHARE = 0.5
 
 
@@ -94,7 +95,7 @@ def consolidate(
     with statistics.failing_together():
         source = Source(model, Batch(x, y, sample_weight), size, steps)
         stream = iter(source)
-        first = list(itertools.islice(stream, -(-256 // size)))
+        first = collections.deque(itertools.islice(stream, -(-256 // size)))
         if not first:
             raise ValueError("`consolidate` needs the task's inputs, and received no examples.")
     if not all(
@@ -106,13 +107,12 @@ def consolidate(
         protection.cover()
         structure.check(model)
         with tasks.open_task_selected(protection):
-            alike = Batch.join([b for b in first if b.shapes == first[0].shapes])
-            observer = _observer(protection, forward.first_rows(model, alike, len(alike)), keep)
+            observer = _observer(protection, first, keep)
             parts: list[Any] = layers or structure.sites_of(model)
             rng = parts[0].random_generator()
             shown = 2 if verbose == 2 else int(bool(verbose))
             bar = keras.utils.Progbar(source.size, unit_name="example", verbose=shown)
-            stream = itertools.chain(first, stream)
+            stream = itertools.chain((first.popleft() for _ in range(len(first))), stream)
             stream = batches.in_pieces(model, stream) if batch_size is None else stream
             census = Census(observer, rng)
             task = statistics.gather(observer, stream, size, census, bar)
@@ -135,9 +135,11 @@ def consolidate(
     _keras.forget_restored_epoch(model)
 
 
-def _observer(protection: Protection, first: Batch, keep: int) -> Observer:
+def _observer(protection: Protection, start: Sequence[Batch], keep: int) -> Observer:
     """Reads the loss, and notes it. A head's real numbers keep the spread that they first had."""
     notes, key = protection.notes, protection.head_key()
+    first = Batch.join([each for each in start if each.shapes == start[0].shapes])
+    first = forward.first_rows(protection.model, first, len(first))
     answers = forward.answers(protection, first.x)
     spreads = [
         each["spread"] if each["family"] == "other" else None for each in notes.losses.get(key, ())

@@ -70,7 +70,11 @@ class Reservoir:
         np.minimum.at(self.bars, groups[dropped], keys[dropped])
         kept = kept[np.argsort(keys[kept] / self.bars[groups[kept]])]
         shapes = [np.max(each, axis=0) for each in zip(*(x.shapes for x in batches), strict=True)]
-        batch, groups = Batch.join([_resized(x, shapes) for x in batches])[kept], groups[kept]
+        batch = Batch.join([_resized(x, shapes) for x in batches])
+        # Rows can be large, so there are at most two copies of them at a time.
+        self.parts, batches = [(batch, groups, keys, forms)], ()
+        if not np.array_equal(kept, np.arange(len(batch))):
+            batch, groups = batch[kept], groups[kept]
         self.parts, self.held = [(batch, groups, keys[kept], forms[kept])], len(kept)
         return batch, groups, 1 / self.bars[groups]
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -106,6 +107,7 @@ def update(
     judging.consolidated(model, "update")
     protection, options = attaching.adopt(model), dict(fit_options)
     _check(model, accept, decay, options)
+    gc.collect()  # The model that `add_classes` copied is a cycle, and as large as this one.
     steps, share = options.get("steps_per_epoch"), options.pop("validation_split", None) or 0.0
     data = holding_out.checked(Batch(x, y, options.pop("sample_weight", None)), steps)
     old = judging.old_data(old)
