@@ -11,7 +11,7 @@ from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.replay.memory import ReplayMemory
 
-#: Past this `ReplayMemory.doubt` or `withheld`, the model answers samples otherwise than real inputs.
+#: Past this `ReplayMemory.doubt` or `withheld`, samples are answered otherwise than real inputs.
 FAR = 0.25
 #: On such samples a good update changes many answers too: the limits rise by this times the doubt.
 LEEWAY = 0.1
