@@ -256,6 +256,46 @@ def test_a_head_whose_old_answers_would_change_is_refused(after):
         kc.add_classes(kc.protect(classifier(layers.Dense(3, name="out"), after())), 1)
 
 
+def distributed_head():
+    hidden, last = (layers.TimeDistributed(layers.Dense(n)) for n in (8, 3))
+    return [layers.RepeatVector(2), hidden, last, layers.TimeDistributed(layers.Softmax())]
+
+
+def reshaped_head():
+    hidden = [layers.Dense(8), layers.Reshape((1, 1, 8))]
+    return [*hidden, layers.Conv2D(3, 1), layers.Reshape((3,)), layers.Softmax()]
+
+
+@pytest.mark.parametrize(
+    "head", shared_out({"distributed": distributed_head, "reshaped": reshaped_head})
+)
+def test_a_wrapped_or_reshaped_head_gains_classes_and_is_refitted(head, tmp_path):
+    def like_outputs(y):
+        return np.repeat(y[:, None], 2, axis=1) if head is distributed_head else y
+
+    (x, y), (new_x, new_y) = blobs([0, 1, 2]), blobs([3, 4])
+    stock = classifier(*head())
+    stock.compile(keras.optimizers.Adam(0.05), "sparse_categorical_crossentropy")
+    stock.fit(x, like_outputs(y), epochs=5, verbose=0)
+    model = consolidated(stock, stock.loss, x)
+    wider = reloaded(kc.add_classes(model, 2), tmp_path)
+    wider.compile(keras.optimizers.SGD(0.0), stock.loss)  # So that only the refit can learn.
+    wider.fit(new_x, like_outputs(new_y), verbose=0)
+    stripped = kc.strip(wider)
+    for inputs, labels in ((x, y), (new_x, new_y)):
+        assert np.mean(answers(stripped, inputs).argmax(-1) == like_outputs(labels)) > 0.9
+    kc.rollback(wider)
+    assert_close(answers(wider, x), answers(model, x))
+
+
+def test_a_distributed_hidden_layer_grows(tmp_path):
+    x = blobs([0, 1, 2])[0]
+    model = consolidated(classifier(*distributed_head()), "sparse_categorical_crossentropy", x)
+    grown = reloaded(kc.grow(model, model.layers[1].layer.name, 4), tmp_path)
+    assert grown.layers[1].layer.units == 12
+    assert_close(answers(grown, x), answers(model, x))
+
+
 @pytest.mark.eager
 @pytest.mark.jax_only
 def test_a_head_under_lora_gains_classes(tmp_path):

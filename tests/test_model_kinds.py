@@ -126,6 +126,15 @@ def test_added_classes_are_saved_stripped_and_taken_back(name, tmp_path):
     assert_close(predict(last, tasks.old_x), tasks.old_y)
 
 
+@pytest.mark.jax_only
+def test_a_subclassed_model_trains_after_it_has_gained_classes():
+    model, tasks = consolidated("subclassed")
+    grown = kc.add_classes(model, 1)
+    before = predict(grown, tasks.old_x)
+    grown.fit(tasks.old_x, before + np.float32([0, 0, 0, 1]), verbose=0)
+    assert np.mean(predict(grown, tasks.old_x) - before, axis=0)[3] > 0.2
+
+
 def test_the_error_names_in_place_which_keeps_the_object():
     stock = KINDS["configless"].build()
     with pytest.raises(ValueError, match="in_place=True"):

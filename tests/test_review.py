@@ -116,6 +116,8 @@ def test_bad_arguments_change_nothing(model):
         ((x, y), {"accept": True}, "`accept`"),
         ((x, y), {"epoch": 2}, "epoch"),
         ((x, y), {"old": (x[:, :2], y)}, "shape"),
+        ((x, y), {"old": [x, y]}, "tuple"),
+        ((x, y), {"epochs": "3"}, "str"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             kc.update(wider, *data, **options)
@@ -183,12 +185,23 @@ def test_batches_are_held_out_only_if_they_stay_the_same():
         holding_out.checked(Batch(rows.repeat()), None)
 
 
-def said(old, new, y, shares=(), family="softmax"):
+def test_a_class_that_lies_in_one_batch_is_not_held_out(model):
+    import tensorflow as tf
+
+    parts = [blobs([3], 180), blobs([4], 90), blobs([3], 180)]
+    data = tf.data.Dataset.from_tensor_slices(tuple(map(np.concatenate, zip(*parts, strict=True))))
+    review = kc.update(kc.add_classes(model, 2), data.batch(90), epochs=10, verbose=0)
+    assert review.learned.by_class[4].after > 0.9
+    assert any("most of a class" in note for note in review.notes)
+
+
+def said(old, new, y, shares=(), family="softmax", marked=None):
     """The findings on logits: whether each fails, by its text."""
     card = Scorecard()
     card.add([pair_of(None, OutputLoss(family), old, new, y=y)])
     sheet = card.sheets[None]
-    found = labels.findings(sheet, sheet.sums["y"] > 0, np.array(shares), True)
+    marked = sheet.sums["y"] > 0 if marked is None else marked
+    found = labels.findings(sheet, marked, np.array(shares), True)
     return {each.text: each.fails for each in found}
 
 
@@ -207,6 +220,21 @@ def test_odd_labels_fail_only_if_they_were_not_learned():
     assert not any(said(old, 0 * old + [0, 0, 9], 0 * y + 2, [0.5, 0.5, 0]).values())  # A new one.
     assert has(said(old[:, :0], 0 * old + [9, 0, 0], 0 * y), "Every label", True)  # A new head.
     assert has(said(old[:, :2], old - [0, 0, 20], y), "hardly ever", True)
+
+
+def test_a_few_misses_of_a_rare_class_are_not_taken_for_shuffled_labels():
+    for rows, rare, fails in ((60, 3, False), (2000, 100, True)):
+        y, logits = np.arange(rows) < rare, np.linspace(-5, -1, rows)[np.arange(rows) * 7 % rows]
+        logits[:rare] = logits[rare:].mean()
+        found = said(logits[:, None], logits[:, None], 1.0 * y, family="sigmoid")
+        assert has(found, "Nothing was learned", True) is fails
+
+
+def test_new_classes_that_were_not_learned_or_not_checked_are_named():
+    y = 2 + np.arange(60) % 3
+    logits = 9 * np.eye(6)[np.where(y == 2, 0, y)]
+    found = said(logits[:, :2], logits, y, marked=np.arange(6) >= 2)
+    assert has(found, "what is new (class 2)", False) and has(found, "none of class 5", False)
 
 
 def test_old_labels_that_are_not_annotated_are_no_fault():

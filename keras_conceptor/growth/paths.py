@@ -17,6 +17,7 @@ from keras_conceptor.memory.matrix import MatrixSite
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.sites.blocks import ACROSS_UNITS
+from keras_conceptor.sites.wrappers import unwrapped
 
 _GROWABLE = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D)
 # Layers that treat each channel alone and keep the channels in order.
@@ -98,7 +99,7 @@ def output_layer(model: keras.Model, output: int | str | None) -> keras.Layer | 
     tensor = graph.outputs[index]
     while True:
         layer, inputs = _keras.producer(tensor)
-        inputs = [each for each in inputs if each.dtype != "bool"]  # Masks.
+        layer, inputs = unwrapped(layer), [x for x in inputs if x.dtype != "bool"]  # No masks.
         if isinstance(layer, (*_GROWABLE, RidgeHead)):
             return layer
         if structure.has_graph(layer) and len(layer.outputs) == 1:
@@ -111,6 +112,12 @@ def output_layer(model: keras.Model, output: int | str | None) -> keras.Layer | 
 
 def _passes_on(layer: Any) -> bool:
     return any(name in type(layer).__name__ for name in _CHANNEL_WISE)
+
+
+def _keeps_last_axis(node: Any) -> bool:
+    """Whether it is a `Reshape` of the positions alone."""
+    shapes = (node.input_tensors[0].shape, node.outputs[0].shape)
+    return type(node.operation) is layers.Reshape and shapes[0][-1] == shapes[1][-1]
 
 
 def _has_only_scalars(layer: Any) -> bool:
@@ -150,14 +157,15 @@ def follow(model: keras.Model, source: keras.Layer) -> Path:
     path = Path(graph_of(model))
 
     def step(node: Any, marks: list[Any]) -> np.ndarray | None:
-        layer, tensors = node.operation, node.input_tensors
+        layer, tensors = unwrapped(node.operation), node.input_tensors
         if layer is source and all(each is None for each in marks):
             return np.arange(node.outputs[0].shape[-1])
         if _joins_channels(node):
             pairs = zip(_arguments(node), marks, strict=False)
             return np.hstack([np.full(x.shape[-1], -1) if m is None else m for x, m in pairs])
         is_reader = layer is not source and (isinstance(layer, TaskHeads) or is_plain_matrix(layer))
-        if marks[0] is None or not (is_reader or _passes_on(layer) or _scales(node)):
+        is_passed = is_reader or _passes_on(layer) or _keeps_last_axis(node)
+        if marks[0] is None or not (is_passed or _scales(node)):
             raise _refusal(source, f"goes to '{layer.name}' ({type(layer).__name__})")
         if id(layer) not in path.channels:
             (path.readers if is_reader else path.between).append(layer)
@@ -222,7 +230,7 @@ def _trace(
             if structure.has_graph(layer):
                 marks.update(zip(map(id, node.outputs), walk(layer, found), strict=True))
                 continue
-            calls.append((layer, found[0]))
+            calls.append((layer := unwrapped(layer), found[0]))
             if layer is source or any(each is not None for each in found):
                 marks[id(node.outputs[0])] = step(node, found)
         return [marks.get(id(each)) for each in model.outputs]
@@ -268,8 +276,8 @@ def _mixes_channels(layer: Any) -> bool:
 def _refusal(source: keras.Layer, where: str) -> ValueError:
     return ValueError(
         f"Layer '{source.name}' cannot grow: its output {where}, which cannot take more channels "
-        "and stay the same. Grow a layer that is read only by Dense layers, convolutions or "
-        "TaskHeads."
+        "and stay the same. It may go to Dense layers, convolutions, TaskHeads or the model's "
+        "output, through layers such as Activation, Softmax, Dropout and pooling."
     )
 
 
@@ -288,8 +296,11 @@ def update_shapes(model: keras.Model, changed: set[int], inputs: tuple[Any, ...]
         if isinstance(layer, keras.Model):
             update_shapes(layer, changed, tuple(_arguments(node)) if is_moved else ())
         if is_moved:
-            _keras.set_built_shape(layer, _first_argument(node))
-        if is_moved or id(layer) in changed or isinstance(layer, keras.Model):
+            _keras.set_built_shape(layer, argument := _first_argument(node))
+            if unwrapped(layer) is not layer:
+                step = keras.KerasTensor((argument.shape[0], *argument.shape[2:]))
+                _keras.set_built_shape(layer.layer, step)
+        if is_moved or id(unwrapped(layer)) in changed or isinstance(layer, keras.Model):
             specs = layer.compute_output_spec(*node.arguments.args, **node.arguments.kwargs)
             for tensor, spec in zip(node.outputs, keras.tree.flatten(specs), strict=True):
                 if tuple(tensor.shape) != tuple(spec.shape):

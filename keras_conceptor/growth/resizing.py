@@ -207,6 +207,10 @@ def _resize_readers(
         takes = [ones if "gamma" in w.name or "variance" in w.name else zeros for w in weights]
         _resize_weights(model, layer, dict(enumerate(takes)))
         _set_channels(layer, len(index))
+    for layer in (each for each in path.between if isinstance(each, layers.Reshape)):
+        if layer.target_shape[-1] != -1:
+            width = len(_index(path.channels[id(layer)], size))
+            layer.target_shape = (*layer.target_shape[:-1], width)
     for layer in path.readers:
         _resize_reader(model, layer, path.channels[id(layer)], size, start)
 

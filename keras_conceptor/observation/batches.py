@@ -142,7 +142,10 @@ def shaped(model: keras.Model, x: Any) -> Any:
     if isinstance(x, dict) and set(names) <= set(x):
         parts = keras.tree.flatten([x[name] for name in names])
     elif len(parts) != len(specs) or (isinstance(x, dict) and len(specs) > 1):
-        raise ValueError(f"The model has the inputs {names}. Give a list or a dict of those.")
+        raise ValueError(
+            f"The model has the inputs {names}. Give a list or a dict of those. Where one argument "
+            "takes the labels too, it is a tuple `(x, y)`."
+        )
     return keras.tree.pack_sequence_as(wanted, list(map(_with_rank, parts, specs)))
 
 

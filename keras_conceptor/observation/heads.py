@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -45,6 +46,16 @@ def _last_in(owner: keras.Layer) -> keras.Layer | None:
             ):
                 return layer
     return None
+
+
+def by_position(features: Tensor | None, scores: Tensor) -> Tensor | None:
+    """A last layer's inputs, laid out as the scores are if those have only been reshaped."""
+    if features is None:
+        return None
+    own, wanted = (tuple(each.shape[1:-1]) for each in (features, scores))
+    if own == wanted or None in (*own, *wanted) or math.prod(own) != math.prod(wanted):
+        return features
+    return ops.reshape(features, (-1, *wanted, features.shape[-1]))
 
 
 @dataclass(frozen=True)

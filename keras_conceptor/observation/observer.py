@@ -144,7 +144,7 @@ class Observer:
         results = dict(collections.ChainMap(*(x.outputs for x in recorders.values())))
         ridge_inputs = [features[id(ridge)] for ridge in self.ridges]
         answers = [
-            (curvature.scores(loss, output), _keras.mask_of(output), features.get(id(layer)))
+            _answer(loss, output, features.get(id(layer)))
             for loss, output, layer in zip(
                 self.losses, outputs, itertools.chain(last, itertools.repeat(None)), strict=False
             )
@@ -155,6 +155,11 @@ class Observer:
             {**results, **scope.used},
             (inputs, results, ridge_inputs, answers, entries),
         )
+
+
+def _answer(loss: losses.OutputLoss, output: Tensor, features: Tensor | None) -> tuple[Any, ...]:
+    scores = curvature.scores(loss, output)
+    return scores, _keras.mask_of(output), heads.by_position(features, scores)
 
 
 def _real_rows(gradients: np.ndarray, examples: int, size: int) -> int:

@@ -72,7 +72,8 @@ def run(protection: Protection, entries: list[Tensor], training: bool = False) -
         return Answers([], inputs, [_keras.mask_of(outputs[0])])
     pairs = live(protection, list(zip(losses_of(protection, 0), outputs, strict=True)))
     masks = [_keras.mask_of(output) for _, output in pairs]
-    return Answers([curvature.scores(*pair) for pair in pairs], inputs, masks)
+    scores = [curvature.scores(*pair) for pair in pairs]
+    return Answers(scores, list(map(heads.by_position, inputs, scores)), masks)
 
 
 def last_state(protection: Protection) -> dict[int, Tensor]:

@@ -21,6 +21,7 @@ MAX_SHARE = 0.2
 # A review reads no more batches than this of a dataset that training saw.
 _MAX_BATCHES = 128
 NO_ORDER = "the dataset may give other batches in each epoch (give `validation_data`)"
+STARVED = "whole batches would take most of a class from training (give `validation_data`)"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,6 +107,11 @@ def split(data: Batch, steps: int | None, share: float = 0.0, latest: bool = Fal
     spaced = ((np.arange(count) + 0.5) * length / count).astype(int)
     is_held[np.arange(length - count, length) if latest else spaced] = True
     return Split(Batch(_some_batches(x, ~is_held)), Batch(_some_batches(x, is_held)))
+
+
+def starves(held: np.ndarray, total: np.ndarray, share: float) -> bool:
+    """Whether, by these counts, a class would lose over half of what it is due for training."""
+    return bool(np.any(total - held < (1 - (share or SHARE)) * total / 2))
 
 
 def stratified(strata: np.ndarray, count: int) -> np.ndarray:

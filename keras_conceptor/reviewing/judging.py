@@ -24,8 +24,8 @@ from keras_conceptor.reviewing.scoring import Scorecard, Sheet, Side
 # Enough rows for the mean and the spread of each column.
 _SAMPLE_ROWS = 1024
 
-#: By output, whether the data has each class.
-Marked = dict[Name, np.ndarray]
+#: By output, how often the data has each class.
+Counts = dict[Name, np.ndarray]
 
 
 def review(model: keras.Model, x: Any, y: Any = None, *, old: Any = None) -> Review:
@@ -88,7 +88,7 @@ def judge(
     protection: Protection,
     new: Iterable[Batch],
     old: Batch | None,
-    marked: Marked | None = None,
+    counts: Counts | None = None,
     decay: float = 1.0,
     leeway: float = 0.0,
     not_held_out: str = "",
@@ -99,7 +99,7 @@ def judge(
     Args:
         protection: That of the model.
         new, old: The data to judge on.
-        marked: The classes of all the update's data, of which `new` may be a small part.
+        counts: The classes of all the update's data, of which `new` may be a small part.
         decay: That of the update, for the record.
         leeway: The share of the old answers that the user gives up.
         not_held_out: Why `new` is data that training saw; empty if it is not.
@@ -120,7 +120,7 @@ def judge(
     names = list(comparing.names_of(protection.model, answers.losses_of(protection, 0)).values())
     for sheet in card.sheets.values():
         place = names.index(sheet.name) if sheet.name in names else 0
-        present = (marked or {}).get(sheet.name, sheet.sums["y"] > 0)
+        present = (counts or {}).get(sheet.name, sheet.sums["y"]) > 0
         shares = _old_shares(protection, memory, place, sheet)
         if corrections:
             found += labels.uncorrected(sheet)
@@ -132,7 +132,8 @@ def judge(
     if not_held_out:
         notes.append(f"Nothing was held out, since {not_held_out}. What was learned reads high.")
     if leeway:
-        notes.append(f"Old answers were allowed to give way to the new data (decay {decay:g}).")
+        cause = f"decay {decay:g}" if decay < 1 else "`decay='auto'` lifts their limits"
+        notes.append(f"Old answers were allowed to give way to the new data ({cause}).")
     reasons, remarks = verdict(harms, found + oddities)
     basis = f"{sample.seen:,} " + ("training examples" if not_held_out else "held-out examples")
     learned = card.side(basis, bool(not_held_out))
@@ -168,12 +169,12 @@ def score(protection: Protection, data: Iterable[Batch]) -> Scorecard:
     return card
 
 
-def census(protection: Protection, data: Iterable[Batch]) -> tuple[Marked, list[Finding]]:
+def census(protection: Protection, data: Iterable[Batch]) -> tuple[Counts, list[Finding]]:
     """Reads all labels before training: their classes, and what is sure to fail a review."""
     model, known = protection.model, answers.losses_of(protection, 0)
-    marked: Marked = {}
+    counts: Counts = {}
     if protection.heads or not known:
-        return marked, []
+        return counts, []
     names, sample = comparing.names_of(model, known), None
     for batch in data:
         sample = sample or comparing.run(protection, batch[:1].x, 0)[0]
@@ -182,15 +183,15 @@ def census(protection: Protection, data: Iterable[Batch]) -> tuple[Marked, list[
             if known[index].of_classes and given[index] is not None:
                 shape = sample.scores(index, known[index]).shape
                 truth, is_known = comparing.read_labels(known[index], given[index], shape)
-                marked[name] = marked.get(name, False) | truth[is_known].any(axis=0)
+                counts[name] = counts.get(name, 0) + np.count_nonzero(truth[is_known], axis=0)
     found = []
     for (index, name), width in zip(names.items(), old_widths(protection), strict=True):
-        if sample is not None and name in marked:
+        if sample is not None and name in counts:
             shape = sample.scores(index, known[index]).shape
             by_example = known[index].family == "softmax" and len(shape) == 2
             if shape[-1] > width:
-                found += labels.unshifted(name, marked[name], width, by_example)
-    return marked, [each for each in found if each.fails]
+                found += labels.unshifted(name, counts[name] > 0, width, by_example)
+    return counts, [each for each in found if each.fails]
 
 
 def _kept(

@@ -74,7 +74,7 @@ def findings(
     found += unlearned or _worse(sheet)
     # Under a sigmoid or per position, a class that is never marked was not annotated.
     found += _contradictions(sheet, marked | by_example) if is_familiar else []
-    return found + _rates(sheet, shares)
+    return found + _unchecked(sheet, marked) + _rates(sheet, shares)
 
 
 def uncorrected(sheet: Sheet) -> list[Finding]:
@@ -129,8 +129,13 @@ def _unrelated(sheet: Sheet) -> list[Finding]:
     yy, pp, py = (sheet.scatter(*pair)[varies] for pair in ("yy", "pp", "py"))
     skill = ratio(py.sum(), math.sqrt(max(yy.sum() * pp.sum(), 0)))
     free = max(yy.sum() ** 2 / np.sum(yy**2) - 1, 1) if sheet.kind != "numbers" else 1
-    noise = 2 / math.sqrt(sheet.examples * free)
-    if skill > noise or skill + noise > USUAL_SKILL:
+    # How low a skilled model can read by chance goes by the examples outside the largest class.
+    telling = sheet.examples
+    if sheet.kind != "numbers":
+        counts = sheet.sums["examples"]
+        telling = min(telling, 2 * (counts.sum() - counts.max() * (sheet.kind == "one")))
+    noise, doubt = (2 / math.sqrt(count * free) for count in (sheet.examples, telling))
+    if skill > noise or skill + doubt > USUAL_SKILL:
         return []
     keys = [key_of(sheet.name, x) for x in np.flatnonzero(varies).tolist()]
     what = describe(key_of(sheet.name, None)) if sheet.kind == "numbers" else listed(keys)
@@ -149,13 +154,21 @@ def _unlearned(sheet: Sheet) -> list[Finding]:
         1 - ratio(each["hits after"][new].sum(), each["y"][new].sum()),
     )
     fails = bool(lower_bound(pooled, counts.sum()) > 1 - LEAST_RECALL)
-    missed = (counts > 0) if fails else lower_bound(misses, counts) > 1 - LEAST_RECALL
+    missed = (misses > 1 - LEAST_RECALL) & (lower_bound(misses, counts) > 0.5)
+    missed = (counts > 0) if fails else missed
     keys = [key_of(sheet.name, sheet.width + x) for x in np.flatnonzero(missed).tolist()]
     text = (
         f"The model hardly ever gives what is new ({listed(keys)}) to its own examples. Train for "
         "longer or at a higher rate, or give it more examples."
     )
     return [Finding(text, fails)] if keys else []
+
+
+def _unchecked(sheet: Sheet, marked: np.ndarray) -> list[Finding]:
+    absent = (marked & (sheet.sums["y"] == 0))[sheet.width :]
+    keys = [key_of(sheet.name, sheet.width + x) for x in np.flatnonzero(absent).tolist()]
+    text = f"The examples that were judged have none of {listed(keys)}, so that was not checked."
+    return [Finding(text)] if keys else []
 
 
 def _worse(sheet: Sheet) -> list[Finding]:

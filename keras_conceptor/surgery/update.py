@@ -74,8 +74,8 @@ def update(
     """Trains on new data, reviews the result, and consolidates it if it is sound.
 
     A tenth of the data is held out for the review, unless there is `validation_data` or the data
-    is tiny. All of it is consolidated. On a rejection or an error in training, the model goes back
-    to the last `consolidate`, so classes and words that were added since go too.
+    is tiny. All of it is consolidated. On a rejection or an error after the first step, the model
+    goes back to the last `consolidate`, so classes and words that were added since go too.
 
     Args:
         model: A protected model that is compiled and consolidated. It is changed in place.
@@ -129,8 +129,14 @@ def update(
             "this dataset. Give arrays, or the latest data as `validation_data`."
         )
     steps = steps if holding_out.is_dataset(data.x) else None
-    marked, faults = judging.census(protection, comparing.read(model, data, steps))
+    counts, faults = judging.census(protection, comparing.read(model, data, steps))
+    if split.train is not data and holding_out.is_dataset(data.x):
+        held = judging.census(protection, split.read(model))[0]
+        if any(holding_out.starves(held[name], counts[name], share) for name in held):
+            split = Split(data, data, None, holding_out.STARVED)
 
+    notes, begun = protection.notes, _steps_taken(protection)
+    has_own_work = protection.progress.open is not None or bool(notes.growth[notes.settled :])
     try:
         if faults:
             unseen = Side("nothing: the update was refused before training")
@@ -148,7 +154,7 @@ def update(
             protection,
             split.read(model),
             old,
-            marked,
+            counts,
             factor,
             leeway,
             split.not_held_out,
@@ -163,10 +169,16 @@ def update(
         verbose = options.get("verbose", "auto")
         more = {"sample_weight": data.weights, "decay": factor, "steps": steps, "verbose": verbose}
         consolidate(model, data.x, data.y, **more)
-    except BaseException:
-        rollback(model)
+    except BaseException as error:
+        is_bad_call = not isinstance(error, UpdateRejected) and _steps_taken(protection) == begun
+        if not (is_bad_call and has_own_work):
+            rollback(model)
         raise
     return review
+
+
+def _steps_taken(protection: Protection) -> int:
+    return 0 if protection.session is None else protection.session.step
 
 
 def choose_decay(losses: Mapping[float, Sequence[float]]) -> float:

@@ -43,6 +43,7 @@ class Session:
         self.mass = max((site.task_weight for site in self.sites), default=0.0)
         self.teacher = answers.last_state(protection) if self.objective.dial else {}
         self.scale = LossScale(protection, self.teacher)
+        self.limits = checks.label_limits(protection)
         self.samples: samples.Samples | None = None
         self.stream: samples.Stream | None = None
         self.shapes: list[tuple[int, ...]] = []
@@ -153,7 +154,6 @@ class Session:
     def _start(self, batch: Batch) -> None:
         """The first batch shows the model's outputs, and the size of a batch."""
         objective, memory = self.objective, self.objective.memory
-        self.limits = checks.label_limits(self.protection)
         self.shapes = self.scale.read(batch)
         self.tally = tally.Tally.resumed(self.notes.tally, [shape[-1] for shape in self.shapes])
         if objective.losses or objective.replay:
