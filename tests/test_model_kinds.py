@@ -114,7 +114,8 @@ def test_strip_grow_rollback_and_export(name, tmp_path):
 def test_added_classes_are_saved_stripped_and_taken_back(name, tmp_path):
     model, tasks = consolidated(name)
     grown = kc.add_classes(model, 2, "main" if name == "nested" else None)
-    copies = [grown, kc.strip(grown)]
+    kc.strip(grown).save(tmp_path / "stock.keras")
+    copies = [grown, keras.saving.load_model(tmp_path / "stock.keras")]
     if name != "configless":
         grown.save(tmp_path / "grown.keras")
         copies.append(keras.saving.load_model(tmp_path / "grown.keras"))

@@ -10,6 +10,7 @@ from helpers import answers, assert_same, fit, mlp, values
 from keras import layers
 
 import keras_conceptor as kc
+from keras_conceptor.diagnostics import changes
 from keras_conceptor.diagnostics.comparing import pair_of
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.losses import OutputLoss
@@ -147,6 +148,43 @@ def test_several_outputs_with_a_decay_that_is_chosen():
     review = kc.update(model, {"x": x}, y, decay="auto", sample_weight=np.ones(400), **QUICK)
     assert set(review.learned.by_class) == {("size", None), ("tags", 0), ("tags", 1)}
     assert review.learned.by_class["size", None].after > 0.8 and model.num_tasks == 2
+
+
+def noisy(seed, sign=1):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(900, 6)).astype("float32")
+    return x, (sign * x[:, 0] / 3 + rng.normal(size=900)).astype("float32")
+
+
+def regressor(units, loss):
+    stock = keras.Sequential([keras.Input((6,)), layers.Dense(16, "relu"), layers.Dense(units)])
+    model = kc.protect(stock, trained=False)
+    model.compile(keras.optimizers.Adam(0.01), loss)
+    model.fit(*noisy(0), **{**QUICK, "epochs": 10})
+    model.consolidate(*noisy(0), verbose=0)
+    return model
+
+
+def test_a_noisy_regression_may_move_as_a_retraining_would_but_not_lose_what_it_knew():
+    model, old = regressor(1, "mse"), noisy(2)
+    before = model.evaluate(*old, verbose=0)
+
+    def is_near(review):
+        return review.changed == pytest.approx(kc.drift(model, old[0]).changed, rel=0.3)
+
+    review = kc.update(model, *noisy(1), accept=is_near, **QUICK)
+    assert review.changed**2 > changes.LIMIT and model.evaluate(*old, verbose=0) < before
+    with pytest.raises(kc.UpdateRejected, match="moved by"):
+        kc.update(model, *noisy(3, -3), **QUICK)
+
+
+def test_labels_that_only_the_loss_can_read_are_not_judged():
+    def pinball(y, found):
+        error, levels = keras.ops.reshape(y, (-1, 1)) - found, np.float32([0.1, 0.5, 0.9])
+        return keras.ops.mean(keras.ops.maximum(levels * error, (levels - 1) * error), axis=-1)
+
+    review = kc.update(regressor(3, pinball), *noisy(0), **{**QUICK, "epochs": 1})
+    assert review.passed and any("learned is not known" in note for note in review.notes)
 
 
 def test_the_largest_decay_within_noise_of_the_best_is_chosen():

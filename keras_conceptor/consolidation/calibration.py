@@ -5,12 +5,16 @@ task on the old inputs takes the step that the penalty thinks cheapest, and the 
 outputs, on other examples, is set against the penalty's estimate.
 """
 
+from collections.abc import Iterator
+
+import keras
 import numpy as np
 
-from keras_conceptor.algebra import quadratics
+from keras_conceptor.algebra import mixtures, quadratics
 from keras_conceptor.consolidation.statistics import Gathered
 from keras_conceptor.memory import gauge
-from keras_conceptor.observation import batches, curvature, forward, sizes
+from keras_conceptor.observation import batches, curvature, forward, losses, sizes
+from keras_conceptor.observation.labels import Labels
 from keras_conceptor.observation.observer import Observer
 
 #: Fewer examples than this tell too little.
@@ -58,6 +62,27 @@ def underrating(observer: Observer, task: Gathered, batch_size: int) -> float | 
     values = {id(w): np.asarray(np.array(w) + changes[id(w)]).astype(w.dtype) for w in moved}
     real = _real_rise(observer, exam[: 4 * batch_size], values)
     return float(real / estimate) if estimate > 0 and np.isfinite(real) else None
+
+
+def noises(
+    model: keras.Model,
+    found: list[losses.OutputLoss],
+    answers: forward.Answers,
+    batch: batches.Batch,
+) -> Iterator[float]:
+    """For each output, its `OutputLoss.noise` on the batch that gave these answers."""
+    given = (losses.per_output(model, x, answers.outputs) for x in (batch.y, batch.weights))
+    has_rows = len(mixtures.originals(batches.arrays(batch.x))) >= mixtures.MIN_ROWS
+    for index, (loss, y, weights) in enumerate(zip(found, *given, strict=True)):
+        noise = 0.0
+        if has_rows and loss.family == "other":
+            scores = answers.scores(index, loss)
+            labels = Labels.read(loss, y, weights, scores.shape)
+            if labels is not None and labels.values.shape == scores.shape:
+                errors = np.mean(((labels.values - scores) / loss.spread) ** 2, axis=-1)
+                counted = errors[(labels.masked(answers.mask).weights > 0) & np.isfinite(errors)]
+                noise = counted.mean() if counted.size else 0.0
+        yield float(f"{noise:.1g}")
 
 
 def _real_rise(observer: Observer, exam: batches.Batch, values: forward.Values) -> float:

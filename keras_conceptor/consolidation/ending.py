@@ -136,7 +136,7 @@ def consolidate(
 
 
 def _observer(protection: Protection, start: Sequence[Batch], keep: int) -> Observer:
-    """Reads the loss, and notes it. A head's real numbers keep the spread that they first had."""
+    """Reads the loss, and notes it. A head's real numbers keep their first spread and noise."""
     notes, key = protection.notes, protection.head_key()
     first = Batch.join([each for each in start if each.shapes == start[0].shapes])
     first = forward.first_rows(protection.model, first, len(first))
@@ -146,6 +146,13 @@ def _observer(protection: Protection, start: Sequence[Batch], keep: int) -> Obse
     ]
     found = answers.read_losses(protection.model, spreads)
     found = summarizing.with_known_outputs(protection, found)
+    noises = (x.get("noise", 0.0) for x in notes.losses.get(key, [{}] * len(found)))
+    found = [
+        dataclasses.replace(loss, noise=known or new)
+        for loss, known, new in zip(
+            found, noises, calibration.noises(protection.model, found, answers, first), strict=True
+        )
+    ]
     summarizing.choose_trunk(protection, keep)
     notes.losses[key] = list(map(dataclasses.asdict, found))
     specs = (batches.each(_spec, each) for each in (first.x, answers.outputs))

@@ -13,9 +13,10 @@ from scipy import special
 from keras_conceptor.diagnostics.comparing import Name, Pair
 
 #: Harm begins where the average class loses this share of its answers, or real numbers move by this
-#: share of their variance. Two retrainings differ by less, once unsure answers are discounted.
+#: share of their labels' variance. Two retrainings differ by less, in their sure answers.
 LIMIT = 0.1
-#: One class alone may lose more, since some class always pays for a neighbour's gain.
+#: One class alone may lose more, since some class always pays for a neighbour's gain. Real numbers
+#: may move by no more of their own variance, however noisy their labels.
 CLASS_LIMIT = 0.4
 #: Retraining too would give this share of an old class to new classes that resemble it.
 TO_NEW_CLASSES = 0.15
@@ -137,7 +138,9 @@ class Tally:
         for name, each in self.numbers.items():
             rise = each["error"] / each["weight"]
             noise = math.sqrt(max(each["error squared"] / each["weight"] - rise**2, 0) / each["n"])
-            if min(rise - 2 * noise * allow_for_noise, 1) > LIMIT + leeway:
+            # Noisy labels vary more than the answers do, and so do the answers of two retrainings.
+            limit = min(LIMIT * (1 + each["noise"] / each["weight"]), CLASS_LIMIT)
+            if min(rise - 2 * noise * allow_for_noise, 1) > limit + leeway:
                 moved = math.sqrt(each["moved"] / each["weight"])
                 where = describe(key_of(name, None))
                 found.append(
@@ -157,6 +160,9 @@ class Tally:
         each["moved"] += moved @ pair.weight
         each["error"] += (now - then) @ pair.weight
         each["error squared"] += (now - then) ** 2 @ pair.weight
+        each["noise"] += (
+            pair.noise * pair.weight.sum() if pair.truth is None else then @ pair.weight
+        )
         each["weight"] += pair.weight.sum()
         each["n"] += len(np.unique(pair.example))
 

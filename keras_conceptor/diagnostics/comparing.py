@@ -39,6 +39,7 @@ class Pair:
         example: The example of each row.
         weight: How much each row counts in a share of all examples.
         truth: The labels, in the same form, if there are any.
+        spread, noise: As in `OutputLoss`.
     """
 
     name: Name
@@ -51,6 +52,7 @@ class Pair:
     by_position: bool = False
     spread: float = 1.0
     truth: np.ndarray | None = None
+    noise: float = 0.0
 
     @property
     def margins(self) -> np.ndarray:
@@ -98,7 +100,17 @@ def pair_of(
     weight = np.ones(len(new)) if weight is None else weight[example]
     after = _link(kind, new)
     return Pair(
-        name, kind, before, after, width, example, weight, real.ndim > 1, loss.spread, truth
+        name,
+        kind,
+        before,
+        after,
+        width,
+        example,
+        weight,
+        real.ndim > 1,
+        loss.spread,
+        truth,
+        loss.noise,
     )
 
 
@@ -172,7 +184,10 @@ def on_batches(protection: Protection, data: Iterable[Batch], task: int) -> Iter
             before = after[..., :0] if old is None else old.scores(index, loss)
             before = before[..., : widths[place]] if widths and loss.of_classes else before
             real = (masks[index], weights[index])
-            pairs.append(pair_of(name, loss, before, after, real, labels[index]))
+            # Some losses read labels in a way of their own, such as one for several quantiles.
+            y = labels[index] if loss.aligned else None
+            y = y if y is None or loss.of_classes or y.size == after.size else None
+            pairs.append(pair_of(name, loss, before, after, real, y))
         yield pairs
 
 
@@ -213,10 +228,24 @@ def on_draws(protection: Protection, memory: ReplayMemory, count: int) -> Iterat
     masses = memory.masses / np.maximum(weights[group.ravel()], 1e-30)
     fitting = max(_CHUNK_FLOATS // (memory.components[0].mean.size or 1), 8)
     rng, size = np.random.default_rng(0), min(_chunk(protection.model), fitting)
-    for start in range(0, count, size):
-        examples, marks = memory.draw(masses, min(size, count - start), _SPREAD, rng, True)
+
+    def drawn(count: int, spread: float) -> Iterator[list[Pair]]:
+        examples, marks = memory.draw(masses, count, spread, rng, True)
         weight = np.array([weight_of[head, label] for head, label, _ in marks.tolist()])
-        yield from on_examples(protection, memory, examples, marks[:, 0], weight)
+        return on_examples(protection, memory, examples, marks[:, 0], weight)
+
+    # Real numbers move farther on wide draws, and are measured against a spread as much wider.
+    usual: dict[Name, float] = {}
+    for start in range(0, count, size):
+        for pairs in drawn(min(size, count - start), _SPREAD):
+            for pair in (each for each in pairs if each.kind == "numbers" and len(each.before)):
+                usual = usual or _spreads(drawn(size, 1.0))
+                pair.spread *= max(losses.spread_of(pair.before) / usual.get(pair.name, np.inf), 1)
+            yield pairs
+
+
+def _spreads(chunks: Iterable[list[Pair]]) -> dict[Name, float]:
+    return {x.name: losses.spread_of(x.before) for pairs in chunks for x in pairs if len(x.before)}
 
 
 def names_of(model: keras.Model, found: list[OutputLoss]) -> dict[int, Name]:

@@ -77,8 +77,17 @@ def graph_of(model: keras.Model) -> keras.Model:
             specs = keras.saving.deserialize_keras_object(protection.notes.inputs)
         else:
             specs = keras.KerasTensor((None, *model.get_build_config()["input_shape"][1:]))
-        inputs = keras.tree.map_structure(lambda x: keras.Input(x.shape[1:], dtype=x.dtype), specs)
-        return keras.Model(inputs, model.call(inputs))
+        taken = {layer.name for layer in _keras.all_layers(model)}
+
+        def input_of(place: tuple[Any, ...], spec: keras.KerasTensor) -> keras.KerasTensor:
+            key = str(place[0]) if len(place) == 1 else ""
+            name = key if key.isidentifier() and key not in taken else None
+            return keras.Input(spec.shape[1:], dtype=spec.dtype, name=name)
+
+        inputs = keras.tree.pack_sequence_as(
+            specs, [input_of(*each) for each in keras.tree.flatten_with_path(specs)]
+        )
+        return keras.Model(inputs, model.call(inputs), name=model.name)
     except Exception as error:  # A user's `call` may fail in any way on symbolic tensors.
         raise ValueError(
             f"The layers of model '{model.name}' cannot change width, since its `call` cannot be "
@@ -265,7 +274,7 @@ def _joins_channels(node: Any) -> bool:
 def keeps_zero(layer: Any) -> bool:
     """Whether a new channel that is 0 is still 0 behind this layer of a path."""
     if isinstance(layer, layers.Activation):
-        return not float(layer.activation(keras.ops.zeros((1,)))[0])
+        return not float(layer.activation(keras.ops.zeros((2,)))[0])
     return "Sigmoid" not in type(layer).__name__
 
 

@@ -37,6 +37,7 @@ class OutputLoss:
         ignored: A label whose positions do not count.
         of_words: Whether the classes are the words of a language model.
         aligned: Whether each position has a label of its own, which under CTC it has not.
+        noise: The squared error of real numbers over their variance; 0 if it is not known.
     """
 
     family: Family
@@ -48,6 +49,7 @@ class OutputLoss:
     ignored: int | None = None
     of_words: bool = False
     aligned: bool = True
+    noise: float = dataclasses.field(default=0.0, compare=False)  # No step reads it.
 
     @property
     def of_classes(self) -> bool:

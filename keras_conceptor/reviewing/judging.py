@@ -128,7 +128,7 @@ def judge(
             found += labels.findings(sheet, present, shares, is_familiar)
     kept, changed, harms, notes = _kept(protection, memory, old, leeway)
     if not card.sheets:
-        notes.append("The new data has no labels, so what was learned is not known.")
+        notes.append("The new data has no label for each answer, so what was learned is not known.")
     if not_held_out:
         notes.append(f"Nothing was held out, since {not_held_out}. What was learned reads high.")
     if leeway:

@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_conceptor import _keras
 from keras_conceptor.copying.graphs import Copier
-from keras_conceptor.growth import resizing
+from keras_conceptor.growth import paths, resizing
 from keras_conceptor.layers import ConceptorMemory, RidgeHead, TaskHeads
 from keras_conceptor.layers.base import TaskLayer
 from keras_conceptor.methods import Method
@@ -20,7 +20,8 @@ def strip(model: keras.Model, task: int | str | None = None) -> keras.Model:
     """A stock Keras model with the same predictions, which loads without this package.
 
     It remembers nothing, so keep the protected model if more tasks are to come. Layers that
-    `consolidate` froze stay frozen.
+    `consolidate` froze stay frozen. A subclassed model that has grown becomes a functional one,
+    since its constructor would make the layers as they first were.
 
     Args:
         model: A protected model.
@@ -46,6 +47,8 @@ def strip(model: keras.Model, task: int | str | None = None) -> keras.Model:
     for old, new in list(copier.pairs.values()):
         if isinstance(new, keras.Layer):
             _swap_parts(old, new, chosen, task)
+    if protection and protection.notes.growth:
+        result = paths.graph_of(result)
     for layer in _keras.all_layers(result):
         _disown(layer)
     if structure.has_graph(result):  # Keras's converters refuse a model that was never called.
