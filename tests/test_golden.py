@@ -128,6 +128,7 @@ def test_the_memory_of_the_first_release_still_pulls_old_answers_back():
 
 @pytest.mark.tensorflow_only
 @pytest.mark.short
+@pytest.mark.slow
 def test_a_program_of_the_first_release():
     release_1.use_the_rest()
 

@@ -122,6 +122,7 @@ def reloaded(model, folder):
 @with_lookups
 @pytest.mark.filterwarnings("ignore::keras_conceptor.DriftWarning")
 @pytest.mark.parametrize("build", [one_hot, feature_space, several_tables])
+@pytest.mark.slow
 def test_a_table_model_gains_values(build, tmp_path):
     old, new = table(["ayr", "ely"], [10, 20]), table(["rye", "usk"], [5, 2**40])
     stock = build()

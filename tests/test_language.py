@@ -105,6 +105,7 @@ def unpadded():
         pytest.param("ignore_class", marks=pytest.mark.tensorflow_only),
     ],
 )
+@pytest.mark.slow
 def test_padding_changes_neither_the_memory_nor_the_balance(marked_by, unpadded):
     x = text(OLD, 128, padding=2 * LENGTH)
     ignores = {"ignore_class": 0} if marked_by == "ignore_class" else {}

@@ -270,6 +270,7 @@ def test_models_that_were_tuned_before_they_were_protected_with_their_own_normal
 @pytest.mark.parametrize("family", shared_out(list(layer_kinds.FAMILIES)))
 # Ids with zeros among them are read as a padded text, and the shifted ones as columns.
 @pytest.mark.filterwarnings("ignore:The inputs of .* had another shape")
+@pytest.mark.slow
 def test_every_kind_of_layer(family):
     """Each model changes every weight, and has inputs in every other channel alone."""
     kinds = layer_kinds.FAMILIES[family]

@@ -227,6 +227,7 @@ def old_and_new_accuracy(method, digits, **options):
         (True, [(method(), kc.ConceptorSequential) for method in METHODS[1:]]),
     ],
 )
+@pytest.mark.slow
 def test_old_digits_survive_with_each_method_and_not_without(digits, shared, cases):
     lost = old_and_new_accuracy(kc.ConceptorRegularizer(gamma=0, l2=0), digits, shared=shared)
     for method, cls in cases:

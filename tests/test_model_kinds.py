@@ -81,6 +81,7 @@ def test_a_model_learns_and_keeps_in_a_new_process(name, outcomes):
 
 
 @EACH_KIND
+@pytest.mark.slow
 def test_strip_grow_rollback_and_export(name, tmp_path):
     model, tasks = consolidated(name)
     stock = kc.strip(model)
@@ -396,6 +397,7 @@ def texts(words, seed):
 
 @pytest.mark.tensorflow_only
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="Text inside a model needs TensorFlow.")
+@pytest.mark.slow
 def test_text_in_every_mode_and_new_words(tmp_path):
     import tensorflow as tf
 

@@ -71,6 +71,7 @@ def first_task():
 
 
 @pytest.mark.parametrize("make", shared_out(MAKERS))
+@pytest.mark.slow
 def test_learns_a_second_task_and_keeps_the_first(make, first_task):
     model, (weights, before) = build(make()), first_task
     model.set_weights(weights)

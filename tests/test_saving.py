@@ -102,6 +102,7 @@ def test_a_clone_takes_all_heads():
 @pytest.mark.tensorflow_only
 @pytest.mark.eager
 @pytest.mark.filterwarnings("ignore:Skipping variable loading")  # Other weights trained then.
+@pytest.mark.slow
 def test_backup_and_restore(tmp_path):
     def backup():
         return callbacks.BackupAndRestore(tmp_path / "backup")

@@ -51,6 +51,7 @@ def test_metrics_by_hand(tmp_path):
 
 
 @pytest.mark.parametrize("shared", [False, True])
+@pytest.mark.slow
 def test_a_run_goes_on_from_its_last_task(tmp_path, shared):
     tasks, seen = scenarios.permuted(Dataset(*toy(n=128), *toy(n=128)), 3), []
 

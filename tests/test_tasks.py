@@ -194,6 +194,7 @@ def test_a_model_with_no_input_layer():
     ],
 )
 @pytest.mark.skipif(BACKEND == "torch", reason="PyTorch has no XLA")
+@pytest.mark.slow
 def test_mixed_precision_under_xla(policy, method):
     logs = {}
     for each in (policy, "float32"):

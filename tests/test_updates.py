@@ -100,6 +100,7 @@ def test_a_new_label_among_labels_that_do_not_exclude_each_other(digits):
     [(25, 30, 10, 65), (12, 250, 5, 80)],
     ids=["a handful of rows", "about as many rows as inputs"],
 )
+@pytest.mark.slow
 def test_small_updates_do_not_wear_the_first_task_away(updates, size, epochs, least, digits):
     old, new = kc.scenarios.permuted(digits.flat(), 2)
     model, (x, y) = learned(*old.train, 10), new.train
@@ -365,6 +366,7 @@ def stamped(count, seed):
 
 
 @pytest.mark.filterwarnings("ignore::keras_conceptor.DriftWarning")
+@pytest.mark.slow
 def test_steps_of_new_classes_stay_in_balance_where_samples_are_poor():
     (x, y), test = stamped(2400, 1), stamped(1600, 2)
     stack = [layers.Conv2D(24, 3, activation="relu"), layers.GlobalMaxPooling2D(), layers.Dense(4)]
