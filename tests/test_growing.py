@@ -153,7 +153,7 @@ def test_a_table_model_gains_values(build, tmp_path):
 class Recommender(keras.Model):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
-        self.items = layers.IntegerLookup(num_oov_indices=0)
+        self.items = layers.IntegerLookup(num_oov_indices=0, name="items")
         self.vectors, self.hot = layers.Embedding(3, 4), layers.CategoryEncoding(3, "one_hot")
         self.top = keras.Sequential([layers.Dense(2)])
 
@@ -169,8 +169,8 @@ def test_a_subclassed_model_gains_ids(tmp_path):
     expected = model(x)
     kc.protect(model, in_place=True).consolidate(x, verbose=0)
     grown = kc.add_words(model, np.array([9, 12, 11]))
-    for copy in (kc.strip(grown), loaded := reloaded(grown, tmp_path)):
-        assert copy.items.get_vocabulary() == [*model.items.get_vocabulary(), 11, 12]
+    for copy in (reloaded(kc.strip(grown), tmp_path), loaded := reloaded(grown, tmp_path)):
+        assert copy.get_layer("items").get_vocabulary() == [*model.items.get_vocabulary(), 11, 12]
         assert_close(copy(x), expected)
         assert_close(copy(np.array([11]))[0], np.mean(expected[:3], axis=0))
     kc.rollback(loaded)

@@ -447,9 +447,9 @@ def test_text_in_every_mode_and_new_words(tmp_path):
 class Reader(keras.Model):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
-        self.words = layers.TextVectorization(output_sequence_length=2)
+        self.words = layers.TextVectorization(output_sequence_length=2, name="words")
         self.rest = keras.Sequential([layers.Flatten(), out()])
-        self.table = layers.Embedding(5, 4)
+        self.table = layers.Embedding(5, 4, name="table")
 
     def call(self, x):
         return self.rest(self.table(self.words(x)))
@@ -464,9 +464,11 @@ def test_a_subclassed_model_with_new_words_is_copied_and_loaded(tmp_path):
     kc.protect(model, in_place=True).consolidate(old_x, verbose=0)
     grown = kc.add_words(model, ["dog"])
     grown.save(tmp_path / "text.keras")
-    for copy in (grown, kc.strip(grown), keras.saving.load_model(tmp_path / "text.keras")):
-        assert copy.words.get_vocabulary() == [*model.words.get_vocabulary(), "dog"]
-        assert copy.table.input_dim == 6
+    kc.strip(grown).save(tmp_path / "stock.keras")
+    loaded = [keras.saving.load_model(tmp_path / name) for name in ("text.keras", "stock.keras")]
+    for copy in (grown, *loaded):
+        assert copy.get_layer("words").get_vocabulary() == [*model.words.get_vocabulary(), "dog"]
+        assert copy.get_layer("table").input_dim == 6
         assert_close(copy(x), expected)
 
 

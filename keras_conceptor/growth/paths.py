@@ -305,7 +305,10 @@ def update_shapes(model: keras.Model, changed: set[int], inputs: tuple[Any, ...]
         if isinstance(layer, keras.Model):
             update_shapes(layer, changed, tuple(_arguments(node)) if is_moved else ())
         if is_moved:
-            _keras.set_built_shape(layer, argument := _first_argument(node))
+            # A Sequential keeps the batch size of its first call, and is built for no other.
+            is_stack = isinstance(layer, keras.Sequential) and structure.has_graph(layer)
+            argument = layer.inputs[0] if is_stack else _first_argument(node)
+            _keras.set_built_shape(layer, argument)
             if unwrapped(layer) is not layer:
                 step = keras.KerasTensor((argument.shape[0], *argument.shape[2:]))
                 _keras.set_built_shape(layer.layer, step)
