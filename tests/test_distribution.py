@@ -42,7 +42,9 @@ def test_new_classes_drift_and_undoing_on_two_devices_as_on_one_under_xla(folder
         assert_allclose(seen["rollback"], seen["start"], atol=0)
     for key, value in one.items():
         # The refit stops within 1e-6 of the least loss, and so within a few 1e-3 of the solution.
-        assert_allclose(several[key], value, rtol=1e-3, atol=3e-3, err_msg=key)
+        # Drift sums the squares of all changes, and one more iteration can move it by a hundredth.
+        rtol = 0.02 if key.endswith("_drift") else 1e-3
+        assert_allclose(several[key], value, rtol=rtol, atol=3e-3, err_msg=key)
 
 
 @pytest.mark.skipif(keras.backend.backend() != "jax", reason="Keras splits weights only on JAX")
