@@ -17,7 +17,7 @@ RANK = 12
 MIN_ROWS = 10
 #: A direction of one component takes more: how near a row lies to those tells if it was a member.
 ROWS_PER_DIRECTION = 40
-#: A word is named only if this many of a component's texts have it.
+#: A component or a vocabulary names a word only if this many different texts have it.
 MIN_TEXTS = 3
 #: The token that stands for all rarer words.
 RARE = -1

@@ -10,11 +10,10 @@ import numpy as np
 from keras import layers
 
 from keras_conceptor import _keras
+from keras_conceptor.algebra.mixtures import MIN_TEXTS
 from keras_conceptor.protection import structure
 
 LOOKUPS = (layers.TextVectorization, layers.StringLookup, layers.IntegerLookup)
-#: The fewest different texts that must have a word before it is taken from them.
-MIN_TEXTS = 3
 
 
 def known(layer: keras.Layer) -> list[Any]:
