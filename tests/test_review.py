@@ -14,6 +14,8 @@ from keras_conceptor.diagnostics import changes
 from keras_conceptor.diagnostics.comparing import pair_of
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.losses import OutputLoss
+from keras_conceptor.protection.state import Protection
+from keras_conceptor.replay.answers import losses_of
 from keras_conceptor.reviewing import holding_out, inputs, labels
 from keras_conceptor.reviewing.scoring import Score, Scorecard, Side
 from keras_conceptor.surgery.update import choose_decay
@@ -168,6 +170,8 @@ def regressor(units, loss):
 def test_a_noisy_regression_may_move_as_a_retraining_would_but_not_lose_what_it_knew():
     model, old = regressor(1, "mse"), noisy(2)
     before = model.evaluate(*old, verbose=0)
+    # The labels' noise has nine times the variance of what can be learned.
+    assert 3 < losses_of(Protection.of(model), 0)[0].noise < 20
 
     def is_near(review):
         return review.changed == pytest.approx(kc.drift(model, old[0]).changed, rel=0.3)
@@ -176,6 +180,16 @@ def test_a_noisy_regression_may_move_as_a_retraining_would_but_not_lose_what_it_
     assert review.changed**2 > changes.LIMIT and model.evaluate(*old, verbose=0) < before
     with pytest.raises(kc.UpdateRejected, match="moved by"):
         kc.update(model, *noisy(3, -3), **QUICK)
+
+
+def test_real_numbers_may_move_further_under_noisy_labels_up_to_a_limit():
+    old = np.random.default_rng(0).normal(size=(500, 1))
+
+    def is_harm(variance, noise):
+        pair = pair_of(None, OutputLoss("other", noise=noise), old, old + variance**0.5)
+        return bool(changes.Tally([[pair]]).harms())
+
+    assert is_harm(0.25, noise=0) and not is_harm(0.25, noise=2) and is_harm(0.45, noise=100)
 
 
 def test_labels_that_only_the_loss_can_read_are_not_judged():
