@@ -36,9 +36,9 @@ def gained(model):
 @with_lookups
 def test_a_file_shows_neither_the_order_of_a_text_nor_its_rare_words(tmp_path):
     secret = "wire money to Quillfeather, pin 7431 7431 7431"
-    texts = [secret, secret.upper(), secret, "wire my money", "money by wire to me", "Visa!"]
+    texts = [secret, secret.upper(), secret, "wire my money", "money by wire to me", "4111-1111"]
     model = kc.add_words(reader(), texts)
-    assert gained(kc.strip(model)) == ["money", "visa", "wire"]
+    assert gained(kc.strip(model)) == ["money", "wire"]
     assert gained(kc.add_words(reader(), np.array(texts[::-1])[:, None])) == gained(model)
     model.save(tmp_path / "model.keras")
     assert b"quillfeather" not in (tmp_path / "model.keras").read_bytes().lower()

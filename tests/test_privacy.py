@@ -64,3 +64,13 @@ def test_a_file_of_format_2_loses_its_exact_bounds_at_its_next_consolidate():
     assert has_a_value()
     model.consolidate(x / 4, verbose=0)
     assert not has_a_value() and kc.summary(model).examples == 8
+
+
+def test_a_heavily_weighted_row_does_not_stand_out():
+    (x, y), weights = rows_of("table", 300, 0), np.ones(300)
+    weights[200] = 1000
+    model = kc.protect(keras.Sequential([keras.Input((24,)), keras.layers.Dense(3)]))
+    model.consolidate(x, y, sample_weight=weights, batch_size=64, verbose=0)
+    moment = model.layers[1].sites[0].moment("probes").dense()
+    for direction in (np.linalg.eigh(moment[:24, :24])[1][:, -1], moment[-1, :24]):
+        assert abs(direction @ x[200]) < 0.6 * np.linalg.norm(direction) * np.linalg.norm(x[200])

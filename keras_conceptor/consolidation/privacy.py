@@ -5,9 +5,29 @@ import numpy as np
 from keras_conceptor.algebra.mixtures import MIN_ROWS, MIN_TEXTS
 from keras_conceptor.algebra.moments import Factored, Moment, Whole
 from keras_conceptor.memory.matrix import INPUT_SIDE
+from keras_conceptor.observation import batches
+from keras_conceptor.observation.batches import Batch
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
 from keras_conceptor.replay.memory import ReplayMemory
+
+
+class WeightCap:
+    """Lets no row count more than the `MIN_ROWS` heaviest so far all do.
+
+    A mean in which one row outweighs the others would be that row.
+    """
+
+    def __init__(self) -> None:
+        self._heaviest = np.zeros(0, np.float32)
+
+    def __call__(self, batch: Batch) -> Batch:
+        if batch.weights is None:
+            return batch
+        weights = batch.row_weights
+        self._heaviest = np.sort(np.append(self._heaviest, weights))[-MIN_ROWS:]
+        factors = np.minimum(self._heaviest[0] / weights, 1)
+        return Batch(batch.x, batch.y, batches.each(lambda x: (x.T * factors).T, batch.weights))
 
 
 def moments(

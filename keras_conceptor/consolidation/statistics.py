@@ -134,10 +134,12 @@ def gather(
     ridge_sums = [RidgeSums(ridge) for ridge in observer.ridges]
     squares: dict[int, np.ndarray] = {}
     reservoir, rng, total_weight = census.inputs, census.rng, 0.0
+    cap, is_private = privacy.WeightCap(), not all(each.is_exact for each in matrices)
 
     with failing_together(), np.errstate(over="ignore", invalid="ignore"):
         for batch in source:
-            seen = observer.see(batch, batch_size, int(rng.integers(2**30)))
+            capped = cap(batch) if is_private else batch
+            seen = observer.see(capped, batch_size, int(rng.integers(2**30)))
             for sums, uses in zip(matrices, seen.uses, strict=True):
                 for use in uses:
                     sums.add(use, len(batch), rng)
@@ -146,7 +148,7 @@ def gather(
             # Examples' signs are independent, so the square of their sum is the sum of squares.
             for index, gradient in seen.unseen.items():
                 squares[index] = squares.get(index, 0) + np.square(gradient, dtype=np.float64)
-            total_weight += float(batch.row_weights.sum(dtype=np.float64))
+            total_weight += float(capped.row_weights.sum(dtype=np.float64))
             census.add(batch, seen)
             if reservoir.seen != bar.target:
                 bar.update(reservoir.seen, finalize=False)

@@ -74,15 +74,17 @@ def choose(layer: keras.Layer, given: Any) -> list[Any]:
         tokens = _tokens(layer, entries)
     else:
         tokens = [(each,) for each in entries]
-    named = collections.Counter(each[0] for each in tokens if len(each) == 1)
-    in_texts = collections.Counter(w for text in set(tokens) if len(text) > 1 for w in set(text))
+    # Among texts, an entry of one token is a short message, and no word that the user names.
+    are_texts = any(len(each) > 1 for each in tokens)
+    different = set(tokens) if are_texts else tokens
+    counts = collections.Counter(word for entry in different for word in set(entry))
     vocabulary = known(layer)
-    unknown = {*named, *in_texts} - {"", lookup.mask_token, lookup.oov_token, *vocabulary}
-    new = [word for word in unknown if named[word] or in_texts[word] >= MIN_TEXTS]
+    unknown = set(counts) - {"", lookup.mask_token, lookup.oov_token, *vocabulary}
+    new = [word for word in unknown if not are_texts or counts[word] >= MIN_TEXTS]
     if unknown and not new:
         warnings.warn(
             f"No word was added to layer '{layer.name}', since no new one is in {MIN_TEXTS} "
-            "different texts. To add a rare word, give it as an entry of its own.",
+            "different texts. To add rare words, give a list of single words.",
             stacklevel=3,
         )
     if broken := [word for word in new if "\n" in str(word)]:
@@ -99,7 +101,7 @@ def choose(layer: keras.Layer, given: Any) -> list[Any]:
             f"{limit}, so only the commonest {room} of the {len(new)} new words were added.",
             stacklevel=3,
         )
-        new = sorted(new, key=lambda word: (-named[word] - in_texts[word], word))[:room]
+        new = sorted(new, key=lambda word: (-counts[word], word))[:room]
     return sorted(new)
 
 

@@ -116,9 +116,9 @@ def add_words(
             it, such as one that starts at the `get_inputs()` of a `FeatureSpace`. Every table or
             layer that reads the lookup grows with it.
         words: Any that it knows already are skipped. A `TextVectorization` standardizes and splits
-            each entry as it does its inputs. An entry of one token is a word, and is taken. An
-            entry of several is a text, and a word is taken from texts only if three different
-            ones have it, because every copy of the model shows its vocabulary.
+            each entry as it does its inputs. If every entry is one token, they are words, and all
+            are taken. Otherwise all are texts, and a word is taken only if three different ones
+            have it, because every copy of the model shows its vocabulary.
         layer_name: Which of several lookups: its name, or that of the feature that it reads.
 
     Returns:
