@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from keras_conceptor import _keras
+
 PathLike = str | os.PathLike[str]
 
 # What marks a folder as an earlier export, or an earlier unzipped save.
@@ -58,8 +60,12 @@ def replacing(
             before the block runs rather than after.
         overwrite: If false, the user is asked before anything is replaced, as in Keras.
     """
-    if "://" in str(path):
-        yield path  # A remote store: only the caller's library can write there.
+    if "://" in str(path):  # A remote store: only the caller's library can write there.
+        if overwrite or not _keras.file_utils.exists(str(path)) or _user_agrees(path):
+            yield path
+        else:
+            with tempfile.TemporaryDirectory() as unwanted:
+                yield Path(unwanted, Path(path).name)
         return
     target = output_path(path, folder).resolve()
     wanted = overwrite or not target.exists() or _user_agrees(path)
@@ -172,7 +178,7 @@ def _require_no_loss(new: Path, old: Path) -> None:
 def _move(source: Path, target: Path) -> None:
     if not target.is_dir():
         if target.exists():
-            shutil.copymode(target, source)
+            _copy_access(target, source)
         os.replace(source, target)
         return
     # A complete stand-in takes the folder's place while the folder itself is brought up to date.
@@ -185,6 +191,15 @@ def _move(source: Path, target: Path) -> None:
     _swap(stand_in, target)
 
 
+def _copy_access(old: Path, new: Path) -> None:
+    """Gives a file the group, the owner and the mode of the one that it replaces."""
+    status = old.stat()
+    for ids in ((-1, status.st_gid), (status.st_uid, -1)) if hasattr(os, "chown") else ():
+        with contextlib.suppress(OSError):  # Only an administrator can give a file away.
+            os.chown(new, *ids)
+    shutil.copymode(old, new)
+
+
 def _update(folder: Path, source: Path) -> None:
     for shard in folder.glob(_SHARDS):
         if (source / "variables").is_dir() and not (source / shard.relative_to(folder)).exists():
@@ -193,7 +208,7 @@ def _update(folder: Path, source: Path) -> None:
         place = folder / item.relative_to(source)
         if item.is_file():
             if place.exists():
-                shutil.copymode(place, item)
+                _copy_access(place, item)
             place.unlink(missing_ok=True)  # Writing into it would change its other links.
             _link(item, place)
         elif not os.path.lexists(place):

@@ -1,6 +1,7 @@
 """Every use of a private part of Keras. `tests/test_keras_internals.py` holds each to its word."""
 
 import contextlib
+import copy
 import math
 import sys
 import threading
@@ -19,6 +20,7 @@ from keras.src.models.functional import Functional, functional_like_constructor
 from keras.src.saving import saving_lib
 from keras.src.saving.serialization_lib import ObjectSharingScope
 from keras.src.trainers.data_adapters import data_adapter_utils, get_data_adapter
+from keras.src.utils import file_utils as file_utils
 
 Tensor = Any
 
@@ -448,6 +450,12 @@ def forget_traces(model: keras.Model) -> None:
 def forget_restored_epoch(model: keras.Model) -> None:
     """`BackupAndRestore` sets this and never clears it, which would cut later tasks short."""
     model._initial_epoch = None
+
+
+def saves_after(callback: keras.callbacks.Callback, batch: int) -> bool:
+    """Whether a checkpoint is about to be written. Asking counts the batch, so a copy is asked."""
+    is_checkpoint = hasattr(callback, "_should_save_on_batch")
+    return is_checkpoint and copy.copy(callback)._should_save_on_batch(batch)
 
 
 def take_state_back(model: keras.Model) -> None:

@@ -44,6 +44,25 @@ def rival(seed, n=256):
     return x.astype("float32"), causes[:, :3].argmax(axis=1)
 
 
+CENTRES = 2 * np.random.default_rng(0).normal(size=(5, 6))
+
+
+def blobs(classes, rows=400, seed=1):
+    rng = np.random.default_rng(seed)
+    y = rng.choice(classes, rows)
+    return (CENTRES[y] + rng.normal(size=(rows, 6)) / 2).astype("float32"), y
+
+
+def classifier(rate=0.03):
+    """It has consolidated the first three `blobs`, and is compiled with that learning rate."""
+    keras.utils.set_random_seed(0)
+    model = mlp(widths=(16,), shared=True, optimizer=keras.optimizers.Adam(0.03))
+    fit(model, *blobs([0, 1, 2], 360), 6, 90)
+    model.consolidate(*blobs([0, 1, 2], 360), verbose=0)
+    model.optimizer.learning_rate = rate
+    return model
+
+
 def score(model, x, y, task=None):
     return 100 * np.mean(answers(model, x, task).argmax(axis=-1) == y)
 

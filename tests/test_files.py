@@ -8,7 +8,7 @@ import keras
 import pytest
 from helpers import answers, assert_same, learn, mlp, toy
 
-from keras_conceptor import _display, _files, scenarios
+from keras_conceptor import _display, _files, _keras, scenarios
 
 pytestmark = pytest.mark.tensorflow_only
 X, Y = toy()
@@ -151,3 +151,25 @@ def test_a_save_removes_what_killed_saves_left_and_spares_live_ones(model, tmp_p
         Path(scratch).write_text("whole")
         model.save(tmp_path / "m.keras")
     assert sorted(os.listdir(tmp_path)) == [".writing-a@remote", "live.txt", "m.keras"]
+
+
+def test_a_remote_file_is_not_replaced_without_asking(model, monkeypatch):
+    written = []
+    monkeypatch.setattr(_keras.file_utils, "exists", lambda path: "://" in str(path))
+    monkeypatch.setattr(keras.Model, "save", lambda _, path, *rest: written.append(str(path)))
+    for answer in "ny":
+        monkeypatch.setattr("builtins.input", lambda _, answer=answer: answer)
+        model.save("gs://bucket/m.keras", overwrite=False)
+    assert ["://" in path for path in written] == [False, True]
+
+
+@pytest.mark.skipif(not hasattr(os, "getuid"), reason="Files have no numbered owners here")
+def test_a_file_keeps_its_owner_and_group(model, tmp_path, monkeypatch):
+    model.save(path := tmp_path / "m.keras")
+    if os.getuid() == 0:
+        os.chown(path, 1234, 4321)
+    before, asked, chown = path.stat(), [], os.chown
+    monkeypatch.setattr(os, "chown", lambda file, *ids: (asked.extend(ids), chown(file, *ids)))
+    model.save(path)
+    assert (path.stat().st_uid, path.stat().st_gid) == (before.st_uid, before.st_gid)
+    assert {before.st_uid, before.st_gid} <= set(asked)

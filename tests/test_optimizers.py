@@ -239,3 +239,12 @@ def test_rates_per_group_survive_a_file_and_growth(tmp_path):
         fit(each, X, Y)
         assert_allclose(np.array(each.layers[0].kernel), before[0], atol=1e-7)
         assert not np.allclose(each.layers[-1].head(1), before[1])
+
+
+def test_the_first_variable_counts_batches_under_loss_scaling_too():
+    """The guide's loop that can be started again reads it."""
+    model = mlp(optimizer=keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()))
+    for _ in range(2):
+        fit(model, *toy(), epochs=2)
+        assert int(model.optimizer.variables[0].numpy()) == 4
+        model.consolidate(toy()[0], verbose=0)

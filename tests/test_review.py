@@ -6,7 +6,7 @@ import pickle
 import keras
 import numpy as np
 import pytest
-from helpers import answers, assert_same, fit, mlp, values
+from helpers import CENTRES, answers, assert_same, blobs, fit, mlp
 from keras import layers
 
 import keras_conceptor as kc
@@ -21,14 +21,7 @@ from keras_conceptor.reviewing.scoring import Score, Scorecard, Side
 from keras_conceptor.surgery.update import choose_decay
 
 pytestmark = pytest.mark.jax_only
-CENTRES = 2 * np.random.default_rng(0).normal(size=(5, 6))
 QUICK = {"epochs": 4, "batch_size": 90, "verbose": 0}
-
-
-def blobs(classes, rows=400, seed=1):
-    rng = np.random.default_rng(seed)
-    y = rng.choice(classes, rows)
-    return (CENTRES[y] + rng.normal(size=(rows, 6)) / 2).astype("float32"), y
 
 
 def trained(**options):
@@ -85,17 +78,6 @@ def test_spoiled_updates_are_rejected(model):
     assert "`accept`" in str(pickle.loads(pickle.dumps(error)))
     error = rejected(kc.add_classes(model, 2), x, y % 2)
     assert "add 3 to them" in str(error) and not error.review.learned.by_class
-
-
-def test_an_error_in_training_rolls_back(model):
-    def crash(epoch, logs):
-        raise KeyboardInterrupt
-
-    before, callback = values(model), keras.callbacks.LambdaCallback(on_epoch_end=crash)
-    with pytest.raises(KeyboardInterrupt):
-        kc.update(model, *blobs([0, 1, 2]), callbacks=[callback], **QUICK)
-    assert_same(values(model), before)
-    assert model.open_task is None
 
 
 def test_review_changes_nothing_and_marks_its_estimates(model):

@@ -10,6 +10,8 @@ from keras import layers
 from numpy.testing import assert_allclose, assert_array_equal
 
 import keras_conceptor as kc
+from keras_conceptor.consolidation import fullness, statistics
+from keras_conceptor.reviewing import judging
 
 X, Y = toy()
 pytestmark = pytest.mark.eager
@@ -121,6 +123,7 @@ class Walk:
         self.model, self.rng, self.path = model, np.random.default_rng(seed), folder / "m.keras"
         self.has_heads = isinstance(model.layers[-1], kc.TaskHeads)
         self.checkpoints = []
+        self.stages = list(self.rng.permutation([*self.STAGES, *self.INNER_STAGES]))
         self.fit()
         self.consolidate()
         self.save_weights()
@@ -134,6 +137,15 @@ class Walk:
         found = [answers(model, X[:8], task) for task in range(len(names))]
         model.select_task(selected)
         return [np.array(list(map(str, names))), np.array(selected), *found]
+
+    def state(self):
+        """The `view`, and the weights below any heads."""
+        below = (
+            x
+            for layer in self.model.layers[: -1 if self.has_heads else None]
+            for x in values(layer)
+        )
+        return [*self.view(self.model), *below]
 
     def fit(self):
         fit(self.model, *self.data())
@@ -157,7 +169,7 @@ class Walk:
 
     def consolidate(self):
         self.model.consolidate(self.data()[0], verbose=0)
-        self.settled = self.view(self.model)
+        self.settled = self.state()
 
     def consolidate_nan(self):
         self.model.consolidate(self.data()[0] * np.nan, verbose=0)
@@ -206,7 +218,50 @@ class Walk:
 
     def rollback(self):
         kc.rollback(self.model)
-        assert_same(self.view(self.model), self.settled)
+        assert_same(self.state(), self.settled)
+
+    def update_that_fails(self):
+        """At each stage in turn, and each time with something to take back."""
+        x, y = self.data()
+        stage = self.stages.pop()
+        self.stages.insert(0, stage)
+        print(stage)
+
+        def interrupt(*_, **__):
+            raise KeyboardInterrupt
+
+        options, data = {"epochs": 2, "verbose": 0}, (x, y)
+        with pytest.MonkeyPatch.context() as patch:
+            if stage.startswith("on_"):
+                options["callbacks"] = [keras.callbacks.LambdaCallback(**{stage: interrupt})]
+            elif stage == "diverging":
+                options["callbacks"] = [keras.callbacks.LearningRateScheduler(lambda *_: np.inf)]
+            elif stage == "rejected":
+                options["accept"] = lambda review: False
+            else:
+                owner, name = self.INNER_STAGES[stage]
+                patch.setattr(judging, "verdict", lambda *_: ([], []))
+                patch.setattr(owner, name, interrupt)
+            with pytest.raises((KeyboardInterrupt, FloatingPointError, kc.UpdateRejected)):
+                kc.update(self.model, *data, **options)
+        assert self.model.open_task is None
+        assert_same(self.state(), self.settled)
+
+    def grow_and_update_that_fails(self):
+        if self.has_heads:
+            self.fit()
+        else:
+            kc.rollback(self.model)
+            self.add_classes()
+        self.update_that_fails()
+
+    INNER_STAGES = {
+        "reading": (judging, "census"),
+        "reviewing": (judging, "judge"),
+        "consolidating": (statistics, "gather"),
+        "closing": (fullness, "warn_if_full"),
+    }
+    STAGES = ("on_train_begin", "on_train_batch_end", "on_epoch_end", "diverging", "rejected")
 
     def save_and_load(self):
         self.model.save(self.path)
@@ -217,7 +272,7 @@ class Walk:
 
     CALLS = (fit, fit_on_nan, fit_until_ctrl_c, consolidate, begin_task, select_task, add_classes)
     CALLS += (grow, grow_and_learn_a_class, blend, rollback, save_and_load, save_weights)
-    CALLS += (load_weights,)
+    CALLS += (load_weights, *[update_that_fails, grow_and_update_that_fails] * 2, update_that_fails)
     MAY_REFUSE = (
         "No task is open|still open|Unknown task|head per task|already has a head|cannot grow|"
         "consolidate"

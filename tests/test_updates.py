@@ -97,7 +97,7 @@ def test_a_new_label_among_labels_that_do_not_exclude_each_other(digits):
 
 @pytest.mark.parametrize(
     ("updates", "size", "epochs", "least"),
-    [(25, 30, 10, 65), (12, 250, 5, 80)],
+    [(100, 30, 10, 80), (12, 250, 5, 80)],
     ids=["a handful of rows", "about as many rows as inputs"],
 )
 @pytest.mark.slow

@@ -90,14 +90,16 @@ class Component:
 
 def originals(arrays: list[np.ndarray]) -> np.ndarray:
     """The indices of the examples, with a row in each array, that are no copy of an earlier one."""
+    return np.sort(np.unique(row_hashes(arrays), return_index=True)[1])
+
+
+def row_hashes(arrays: list[np.ndarray]) -> list[int]:
+    """For each example, with a row in each array, a number that only its copies share."""
     columns = [
-        [
-            hash(tuple(row.flat) if array.dtype == object else row.tobytes())
-            for row in array[:, None]
-        ]
+        [tuple(row.flat) if array.dtype == object else row.tobytes() for row in array[:, None]]
         for array in arrays
     ]
-    return np.sort(np.unique(columns, axis=1, return_index=True)[1])
+    return list(map(hash, zip(*columns, strict=True)))
 
 
 def describe(

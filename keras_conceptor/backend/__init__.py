@@ -21,6 +21,7 @@ else:
 
 compiled = _chosen.compiled
 copy = _chosen.copy
+count_batch = _chosen.count_batch
 differentiate_step = _chosen.differentiate_step
 differentiate_taps = _chosen.differentiate_taps
 fed = _chosen.fed

@@ -125,3 +125,8 @@ def gather_from_processes(array: np.ndarray) -> np.ndarray:
 
 def variable_scope(model: keras.Layer) -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
+
+
+def count_batch(optimizer: keras.Optimizer, result: Any) -> Any:
+    logs, (trainable, fixed, (count, *moments), metrics) = result
+    return logs, (trainable, fixed, [count + 1, *moments], metrics)

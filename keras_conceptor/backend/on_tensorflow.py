@@ -147,3 +147,12 @@ def variable_scope(model: keras.Layer) -> contextlib.AbstractContextManager[Any]
     return (
         contextlib.nullcontext() if strategy is tf.distribute.get_strategy() else strategy.scope()
     )
+
+
+def count_batch(optimizer: keras.Optimizer, result: Any) -> Any:
+    """Adds 1 to the optimizer's first variable, given and returning what `train_step` returns.
+
+    That is the number of batches in every optimizer but a `LossScaleOptimizer`, which leaves it 0.
+    """
+    optimizer.variables[0].assign_add(1)
+    return result

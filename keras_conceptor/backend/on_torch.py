@@ -93,6 +93,11 @@ def variable_scope(model: keras.Layer) -> contextlib.AbstractContextManager[Any]
     return contextlib.nullcontext()
 
 
+def count_batch(optimizer: keras.Optimizer, result: Any) -> Any:
+    optimizer.variables[0].assign_add(1)
+    return result
+
+
 def _gradients(value: Tensor, tensors: dict[Any, Tensor]) -> dict[Any, Tensor]:
     if not (tensors and value.requires_grad):
         return {}

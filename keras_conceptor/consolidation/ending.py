@@ -88,7 +88,6 @@ def consolidate(
             "tasks must leave as they are."
         )
     soundness.require_sound(model)
-    protection.settle()
     size = (
         forward.batch_size(model) if batch_size is None else _checks.count("batch_size", batch_size)
     )

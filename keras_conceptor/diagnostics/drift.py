@@ -77,7 +77,6 @@ def drift(model: keras.Model, x: Any = None) -> DriftReport:
     """
     sites = structure.named_sites(model)
     protection = Protection.of(model)
-    protection.settle()
     report = DriftReport(
         (name, site.rise() / (site.task_weight or 1)) for name, site in sites.items()
     )
@@ -167,6 +166,7 @@ class DriftMonitor(keras.callbacks.Callback):
             self._check()
 
     def _check(self) -> DriftReport:
+        Protection.of(self.model).refit()  # The limit is on the model that would ship.
         report = drift(self.model, self.x)
         if self.limit is None:
             return report

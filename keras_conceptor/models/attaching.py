@@ -35,7 +35,7 @@ def adopt(model: keras.Model) -> Protection:
     """For a model that must be protected already, if only by having memories in its graph."""
     if not isinstance(model, keras.Model):
         raise ValueError(f"`model` must be a Keras model. Received: {model!r}")
-    Protection.of(model).settle()
+    Protection.of(model)
     return attach(model, is_plain=True)
 
 

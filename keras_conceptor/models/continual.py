@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import math
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -102,9 +103,9 @@ class Continual(Persistent):
                 callback.open_task_of(self)
         protection, tracker = Protection.of(self), self._tracker_of_penalty()
         x = self._built_on(given.get("x"))
-        watched = bool(_listed(callbacks))
+        call = fitting.Fit(_listed(callbacks), _pass_of(x, given.get("steps_per_epoch")))
         with (
-            fitting.training(protection, given.get("y"), tracker, self._is_plain, watched) as first,
+            fitting.training(protection, given.get("y"), tracker, self._is_plain, call) as first,
             _led_by(first, callbacks, self) as joined,
             before.until_first_step(self),
         ):
@@ -134,18 +135,12 @@ class Continual(Persistent):
         with self._inferring():
             return super().predict(*args, **kwargs)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (protection := Protection.peek(self)) and not protection.ledger.managed:
-            protection.settle(exact=False)
-        return super().__call__(*args, **kwargs)
-
     def stateless_call(self, trainable_variables: Any, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.get("return_losses"):
             loops.check_stateless_call(self, trainable_variables)
         return super().stateless_call(trainable_variables, *args, **kwargs)
 
     def predict_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        Protection.start(self).settle(exact=False)
         with soundness.Lifeline(self, trains=False).attached():
             return super().predict_on_batch(*args, **kwargs)
 
@@ -185,7 +180,8 @@ class Continual(Persistent):
     def _inferring(self) -> Iterator[None]:
         Protection.start(self)
         protection = Protection.of(self)
-        protection.settle(exact=protection.is_fitting)
+        if protection.is_fitting:
+            _keras.take_state_back(self)
         with forward.managed(protection), _keras.overriding(self, "_is_inferring", True):
             if protection.is_fitting:
                 yield
@@ -194,6 +190,10 @@ class Continual(Persistent):
                 protection.follow(with_optimizer=False)
             with soundness.Lifeline(self, trains=False).attached():
                 yield
+
+
+def _pass_of(x: Any, steps_per_epoch: int | None) -> float | None:
+    return None if steps_per_epoch is None else batches.length_of(x) or math.inf
 
 
 def _listed(callbacks: Any) -> list[keras.callbacks.Callback]:

@@ -68,7 +68,7 @@ class Persistent(Holder, _Model):
                     super().load_weights(*args, **kwargs)
 
     def get_weights(self) -> list[np.ndarray]:
-        Protection.start(self).settle()
+        _keras.take_state_back(self)  # For a callback that holds the model itself.
         return super().get_weights()
 
     def set_weights(self, weights: list[np.ndarray]) -> None:
@@ -127,9 +127,9 @@ class Persistent(Holder, _Model):
 
     @contextlib.contextmanager
     def _writing(self, filepath: Any, overwrite: bool) -> Iterator[Any]:
+        _keras.take_state_back(self)
         structure.require_supported(self)
         soundness.require_sound(self)
-        Protection.start(self).settle()
         Protection.start(self).follow()
         with _files.replacing(filepath, overwrite=overwrite) as scratch, holder.in_transit(self):
             yield scratch

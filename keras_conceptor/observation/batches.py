@@ -167,6 +167,16 @@ def is_endless(x: Any) -> bool:
     return callable(getattr(x, "cardinality", None)) and int(x.cardinality()) == -1
 
 
+def length_of(x: Any) -> int | None:
+    """The number of batches in a dataset, if it has an end and says where."""
+    if isinstance(x, keras.utils.PyDataset):
+        return x.num_batches
+    if callable(getattr(x, "cardinality", None)):
+        return max(int(x.cardinality()), 0) or None
+    is_loader = hasattr(x, "batch_sampler") and hasattr(x.dataset, "__len__")  # PyTorch's.
+    return len(x) if is_loader else None
+
+
 def _one_epoch(adapter: Any, steps: int | None) -> Iterator[Any]:
     try:
         yield from itertools.islice(adapter.get_numpy_iterator(), steps)

@@ -19,6 +19,7 @@ from keras import ops
 
 from keras_conceptor import _keras
 from keras_conceptor._keras import Tensor
+from keras_conceptor.algebra.mixtures import row_hashes
 from keras_conceptor.observation import batches, forward
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.state import Protection
@@ -97,8 +98,7 @@ class FeatureCache:
 
     def __call__(self, x: Any) -> list[np.ndarray]:
         x = batches.shaped(self.trunk.model, x)
-        rows = zip(*batches.arrays(x), strict=True)
-        keys = [hash(tuple(map(_hashable, row))) for row in rows]
+        keys = row_hashes(batches.arrays(x))
         found = dict(zip(keys, map(self.known.get, keys), strict=True))
         if missing := [index for index, key in enumerate(keys) if found[key] is None]:
             part = batches.each(lambda each: each[missing], x)
@@ -107,11 +107,6 @@ class FeatureCache:
             if len(self.known) * new[0].size < _CACHED_FLOATS:
                 self.known |= fresh
         return [np.array([found[key] for key in keys])]
-
-
-def _hashable(row: Any) -> Any:
-    row = np.asarray(row)
-    return row.tobytes() if row.dtype.kind in "biuf" else tuple(row.ravel().tolist())
 
 
 def _size(tensor: keras.KerasTensor) -> float:

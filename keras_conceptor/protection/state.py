@@ -99,6 +99,7 @@ class Protection:
         lineage: Where the model came from: see `lineage`.
         trained: The weights as training left them, while `blend` has others in their place.
         fitting: While `fit` runs, the `Progress.moment` at which it began.
+        trainings: The number of training calls that have taken a step.
         session: What the open task has gathered from its data: see `training.session`.
     """
 
@@ -110,6 +111,7 @@ class Protection:
         self.lineage: State = {}
         self.trained: list[tuple[keras.Variable, np.ndarray]] | None = None
         self.session: Any = None
+        self.trainings = 0
         self.terms, self.caches = Terms(), Caches()
         self.fitting: tuple[int, int | None] | None = None
 
@@ -152,10 +154,10 @@ class Protection:
     def heads(self) -> list[TaskHeads]:
         return structure.layers_of(self.model, TaskHeads)
 
-    def settle(self, exact: bool = True) -> None:
-        """Before a look at the model: refits its last layer, if that has trained since."""
+    def refit(self, exact: bool = True) -> None:
+        """Refits the last layers, if they have trained since. Only training calls this."""
         if self.session is not None:
-            self.session.refit.settle(exact)
+            self.session.refit.run(exact)
 
     def forget_data(self) -> None:
         """Drops the counts and the sample of the open task's data."""

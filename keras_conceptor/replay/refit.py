@@ -66,13 +66,20 @@ def solve(
     loss: OutputLoss,
     old: OldRows,
     new: NewRows | None,
+    news: float = 1.0,
 ) -> np.ndarray:
-    """The layer's matrix at the least weighted loss, by L-BFGS from where it is."""
+    """The layer's matrix at the least weighted loss, by L-BFGS from where it is.
+
+    Args:
+        news: See `Session.news`. A small update may not grow large weights along directions in
+            which the features hardly vary: over many updates, those amplify every step's noise.
+    """
     parts: list[Any] = [old] if new is None else [old, new]
     start, total = heads.matrix_of(layer), sum(float(each.weights.sum()) for each in parts)
     if (size := loss.scale if new is None else _size(head, loss, new, start)) is None:
         return start
-    basis = _basis(parts, has_bias=len(_keras.own_weights(layer)) > 1) / head.gain
+    has_bias = len(_keras.own_weights(layer)) > 1
+    basis = _basis(parts, has_bias, features.SHRINKAGE / news) / head.gain
     # A rare class has little curvature, so it takes larger steps.
     shares = old.weights @ old.targets + (0 if new is None else new.weights @ new.dense)
     strides = (shares / total + PULL) ** -0.5 if loss.of_classes else np.float32(loss.spread)
@@ -108,7 +115,7 @@ def _size(head: heads.Head, loss: OutputLoss, new: NewRows, matrix: np.ndarray) 
     return factor and factor * loss.scale / loss.factor
 
 
-def _basis(parts: list[Any], has_bias: bool) -> np.ndarray:
+def _basis(parts: list[Any], has_bias: bool, shrinkage: float) -> np.ndarray:
     """Changes of the matrix that each move the scores by 1, and independently of each other."""
     rows, weights = (
         np.concatenate([getattr(x, k) for x in parts]) for k in ("features", "weights")
@@ -116,7 +123,7 @@ def _basis(parts: list[Any], has_bias: bool) -> np.ndarray:
     shares = (weights / weights.sum()).astype(np.float32)
     centre = shares @ rows * has_bias
     scaled = (rows - centre) * np.sqrt(shares)[:, None]
-    white = features.whitening((scaled.T @ scaled).astype(np.float64))
+    white = features.whitening((scaled.T @ scaled).astype(np.float64), shrinkage)
     bias = np.append(np.zeros(len(white)), has_bias)
     return np.column_stack([np.vstack([white, -centre @ white]), bias])
 

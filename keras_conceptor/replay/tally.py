@@ -7,12 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from keras_conceptor.algebra.mixtures import row_hashes
 from keras_conceptor.observation.labels import Labels
 from keras_conceptor.observation.losses import OutputLoss
 
-#: In a step, a small update counts by this power of its share of the largest task's rows. At 1,
-#: which is exact, a few epochs cannot learn it; at 0, many such updates wear old tasks away.
-SIZE_POWER = 0.5
 #: Old inputs are negatives for a new label by this power of the share of new rows that have one.
 #: Near 1, the rows were picked for those labels; lower, they bring their own negatives. Old data
 #: may have had the labels too, unmarked, so even then it counts only this much.
@@ -90,7 +88,7 @@ class Tally:
     """The open task's data so far.
 
     Attributes:
-        rows: Its size: the most that one epoch has had.
+        rows: Its size: the most that one epoch has had, or the `DifferentRows` if those are more.
         weight, cells: The sum of the sample weights, and their number.
     """
 
@@ -116,6 +114,45 @@ class Tally:
     @property
     def usual_weight(self) -> float:
         return self.weight / self.cells if self.weight else 1.0
+
+
+class DifferentRows:
+    """Tells the size of data that Keras reads on from epoch to epoch, under `steps_per_epoch`.
+
+    Attributes:
+        batches: How many batches are looked at: one pass, which may be infinite.
+        count: The rows so far that were no copy of an earlier one.
+        covering: The number of batches that it takes to hold that many rows.
+    """
+
+    #: No more rows than this are remembered. All that are not among them count as different.
+    MOST = 2**20
+
+    def __init__(self) -> None:
+        self.batches: float = 0
+        self.count = self.covering = self._batches_seen = self._rows_seen = 0
+        self._known: set[int] = set()
+
+    def add(self, arrays: list[np.ndarray]) -> None:
+        if self._batches_seen >= self.batches:
+            return
+        fresh = set(row_hashes(arrays)) - self._known
+        if len(self._known) < self.MOST:
+            self._known |= fresh
+        self.count += len(fresh)
+        self._batches_seen += 1
+        self._rows_seen += len(arrays[0])
+        self.covering = round(self.count * self._batches_seen / max(self._rows_seen, 1))
+
+
+def step_weight(size: float, news: float) -> float:
+    """What an update counts in a step, if the largest task counts 1. See `Session.news`.
+
+    By its `size` alone, which is exact, a few epochs cannot learn a small update. So new classes
+    count by its root. More of the old classes count by the power ¾, or many such updates would
+    wear the old tasks away.
+    """
+    return size**0.5 * news**0.25
 
 
 def shift(

@@ -1,5 +1,6 @@
 """`review`: gathers the evidence on an open update, and gives the verdict."""
 
+import collections
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -174,6 +175,7 @@ def census(protection: Protection, data: Iterable[Batch]) -> tuple[Counts, list[
     model, known = protection.model, answers.losses_of(protection, 0)
     counts: Counts = {}
     if protection.heads or not known:
+        collections.deque(data, 0)  # Reading it shows its faults.
         return counts, []
     names, sample = comparing.names_of(model, known), None
     for batch in data:

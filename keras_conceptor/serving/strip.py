@@ -30,8 +30,7 @@ def strip(model: keras.Model, task: int | str | None = None) -> keras.Model:
     """
     if not (isinstance(model, keras.Model) and structure.variables_of(model)):
         raise ValueError(f"`strip` takes a built Keras model. Received: {model!r}")
-    if protection := Protection.peek(model):
-        protection.settle()
+    protection = Protection.peek(model)
     chosen = None if task is None else Protection.of(model).progress.index(task)
     stand_ins: list[keras.Layer] = []
 

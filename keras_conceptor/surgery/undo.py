@@ -6,7 +6,7 @@ import numpy as np
 from keras_conceptor import _checks, backend
 from keras_conceptor.growth import resizing
 from keras_conceptor.models import attaching
-from keras_conceptor.protection import optimizers, structure
+from keras_conceptor.protection import optimizers, snapshot, structure
 from keras_conceptor.protection.state import Protection
 
 
@@ -17,6 +17,12 @@ def rollback(model: keras.Model) -> None:
     go too.
     """
     protection = _consolidated(model, "rollback")
+    with snapshot.all_or_nothing(model):
+        _return_to_last_consolidate(protection)
+
+
+def _return_to_last_consolidate(protection: Protection) -> None:
+    model = protection.model
     notes, progress = protection.notes, protection.progress
     protection.forget_data()
     protection.last_values()

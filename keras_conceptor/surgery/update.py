@@ -5,7 +5,7 @@ import dataclasses
 import gc
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -13,14 +13,17 @@ import numpy as np
 
 from keras_conceptor import _checks
 from keras_conceptor.diagnostics import comparing
-from keras_conceptor.models import attaching, begin_task, consolidate
+from keras_conceptor.models import attaching, consolidate
+from keras_conceptor.observation import batches
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.protection import optimizers
 from keras_conceptor.protection.state import Protection, Terms
 from keras_conceptor.reviewing import Review, holding_out, judging
 from keras_conceptor.reviewing.holding_out import Split
 from keras_conceptor.reviewing.scoring import Side
+from keras_conceptor.surgery import checkpoints
 from keras_conceptor.surgery.undo import rollback
+from keras_conceptor.training import checks
 
 #: What `decay="auto"` tries: from keeping all, to little more than fine-tuning.
 DECAYS = (1.0, 0.3, 0.1)
@@ -74,8 +77,9 @@ def update(
     """Trains on new data, reviews the result, and consolidates it if it is sound.
 
     A tenth of the data is held out for the review, unless there is `validation_data` or the data
-    is tiny. All of it is consolidated. On a rejection or an error after the first step, the model
-    goes back to the last `consolidate`, so classes and words that were added since go too.
+    is tiny. All of it is consolidated. On a rejection, an error or Ctrl-C, the model goes back to
+    the last `consolidate`, so classes and words that were added since go too, and the files that
+    callbacks saved it to are as before. A bad argument raises before training and changes nothing.
 
     Args:
         model: A protected model that is compiled and consolidated. It is changed in place.
@@ -108,77 +112,103 @@ def update(
     protection, options = attaching.adopt(model), dict(fit_options)
     _check(model, accept, decay, options)
     gc.collect()  # The model that `add_classes` copied is a cycle, and as large as this one.
+    trainings = protection.trainings
+    try:
+        with checkpoints.undone_on_failure(model, _callbacks(options)):
+            return _update(protection, Batch(x, y), old, accept, decay, corrections, options)
+    except BaseException as error:
+        is_bad_argument = isinstance(error, ValueError | TypeError)
+        if not (is_bad_argument and protection.trainings == trainings):
+            rollback(model)
+        raise
+
+
+def _update(
+    protection: Protection,
+    data: Batch,
+    old: Any,
+    accept: Callable[[Review], bool] | None,
+    decay: float | str,
+    corrections: bool,
+    options: dict[str, Any],
+) -> Review:
+    model = protection.model
     steps, share = options.get("steps_per_epoch"), options.pop("validation_split", None) or 0.0
-    data = holding_out.checked(Batch(x, y, options.pop("sample_weight", None)), steps)
+    data = holding_out.checked(Batch(data.x, data.y, options.pop("sample_weight", None)), steps)
     old = judging.old_data(old)
     if old is not None:  # So that a fault in it shows before training.
         old = holding_out.checked(old, None, "old")
         judging.census(protection, comparing.read(model, old))
-    given = judging.old_data(options.get("validation_data"), "validation_data")
-    if given is None and corrections:
+    validation = judging.old_data(options.get("validation_data"), "validation_data")
+    # An epoch may be a small part of a dataset. If it has no end, training shows its size.
+    steps = steps and holding_out.is_dataset(data.x) and (batches.length_of(data.x) or steps)
+    steps = steps or None
+    if validation is None and corrections:
         split = latest = Split(data, data, steps, "every correction is to be learned")
-    elif given is None:
+    elif validation is None:
         split = holding_out.split(data, steps, share)
         latest = holding_out.split(data, steps, share, latest=True) if decay == "auto" else split
     else:
         count = options.get("validation_steps")
-        split = latest = Split(data, holding_out.checked(given, count, "validation_data"), count)
+        validation = holding_out.checked(validation, count, "validation_data")
+        split = latest = Split(data, validation, count)
     if decay == "auto" and latest.not_held_out == holding_out.NO_ORDER:
         raise ValueError(
             "`decay='auto'` needs data in order of time, and cannot tell the latest batches of "
             "this dataset. Give arrays, or the latest data as `validation_data`."
         )
-    steps = steps if holding_out.is_dataset(data.x) else None
-    counts, faults = judging.census(protection, comparing.read(model, data, steps))
+    counts = _count_labels(protection, data, steps)
     if split.train is not data and holding_out.is_dataset(data.x):
         held = judging.census(protection, split.read(model))[0]
         if any(holding_out.starves(held[name], counts[name], share) for name in held):
             split = Split(data, data, None, holding_out.STARVED)
 
-    notes, begun = protection.notes, _steps_taken(protection)
-    has_own_work = protection.progress.open is not None or bool(notes.growth[notes.settled :])
-    try:
-        if faults:
-            unseen = Side("nothing: the update was refused before training")
-            raise UpdateRejected(Review(model.name, [x.text for x in faults], [], unseen, unseen))
-        if protection.progress.open is None:
-            begin_task(model)
-        factor = (
-            _best_decay(protection, latest, options, share) if decay == "auto" else float(decay)
-        )
-        _fit(
-            protection, split, Terms(factor, CORRECTIONS_WEIGHT * corrections, True), options, share
-        )
-        leeway = 1.0 if decay == "auto" and not latest.not_held_out else 1 - factor
-        review = judging.judge(
-            protection,
-            split.read(model),
-            old,
-            counts,
-            factor,
-            leeway,
-            split.not_held_out,
-            corrections,
-        )
-        if review.passed and accept is not None and not accept(review):
-            review = dataclasses.replace(review, reasons=["`accept` refused the update."])
-        if not review.passed:
-            raise UpdateRejected(review)
-        if isinstance(data.x, keras.utils.PyDataset):
-            steps = steps or data.x.num_batches
-        verbose = options.get("verbose", "auto")
-        more = {"sample_weight": data.weights, "decay": factor, "steps": steps, "verbose": verbose}
-        consolidate(model, data.x, data.y, **more)
-    except BaseException as error:
-        is_bad_call = not isinstance(error, UpdateRejected) and _steps_taken(protection) == begun
-        if not (is_bad_call and has_own_work):
-            rollback(model)
-        raise
+    factor = _best_decay(protection, latest, options, share) if decay == "auto" else float(decay)
+    _fit(protection, split, Terms(factor, CORRECTIONS_WEIGHT * corrections, True), options, share)
+    if steps and protection.session and protection.session.different_rows.covering > steps:
+        steps = protection.session.different_rows.covering
+        counts = _count_labels(protection, data, steps)
+        split = dataclasses.replace(split, steps=steps) if split.not_held_out else split
+    leeway = 1.0 if decay == "auto" and not latest.not_held_out else 1 - factor
+    review = judging.judge(
+        protection, split.read(model), old, counts, factor, leeway, split.not_held_out, corrections
+    )
+    if review.passed and accept is not None and not accept(review):
+        review = dataclasses.replace(review, reasons=["`accept` refused the update."])
+    if not review.passed:
+        raise UpdateRejected(review)
+    consolidate(
+        model,
+        data.x,
+        data.y,
+        sample_weight=data.weights,
+        decay=factor,
+        steps=steps or batches.length_of(data.x),
+        verbose=options.get("verbose", "auto"),
+    )
     return review
 
 
-def _steps_taken(protection: Protection) -> int:
-    return 0 if protection.session is None else protection.session.step
+def _count_labels(protection: Protection, data: Batch, steps: int | None) -> judging.Counts:
+    """Reads all labels, and raises for any that training cannot use or a review would fail."""
+    model, limits = protection.model, checks.label_limits(protection)
+
+    def checked() -> Iterator[Batch]:
+        for batch in comparing.read(model, data, steps):
+            checks.require_labels(model, batch.y)
+            checks.require_known_labels(protection, batch.y, limits)
+            yield batch
+
+    counts, faults = judging.census(protection, checked())
+    if faults:
+        unseen = Side("nothing: the update was refused before training")
+        raise UpdateRejected(Review(model.name, [x.text for x in faults], [], unseen, unseen))
+    return counts
+
+
+def _callbacks(options: dict[str, Any]) -> list[keras.callbacks.Callback]:
+    callbacks = options.get("callbacks") or []
+    return keras.tree.flatten(getattr(callbacks, "callbacks", callbacks))
 
 
 def choose_decay(losses: Mapping[float, Sequence[float]]) -> float:
@@ -229,8 +259,7 @@ def _best_decay(
     if latest.not_held_out:
         return 1.0
     model, losses = protection.model, {}
-    start, given = model.get_weights(), options.get("callbacks")
-    callbacks = keras.tree.flatten(getattr(given, "callbacks", given))
+    start, callbacks = model.get_weights(), _callbacks(options)
     for decay in DECAYS:
         steering = [copy.copy(each) for each in callbacks if isinstance(each, _STEERING)]
         quiet = {**options, "callbacks": steering, "verbose": 0}

@@ -15,19 +15,25 @@ from keras_conceptor.replay import answers
 
 @dataclasses.dataclass(frozen=True)
 class Limit:
-    """The classes of an output under a cross-entropy."""
+    """The classes of an output under a cross-entropy.
 
-    width: int
+    Attributes:
+        width: `None` under `TaskHeads`, where each task has its own.
+        is_stock: Whether the loss is Keras's. One of the user's own may take NaN as a mark.
+    """
+
+    width: int | None
     rank: int
     axis: int
     is_sparse: bool
     ignored: int | None
+    is_stock: bool
 
 
 def label_limits(protection: Protection) -> tuple[Any, list[Limit | None]]:
     """The model's symbolic outputs, and a limit for each; none if they cannot be told."""
     model, outputs = protection.model, protection.notes.outputs
-    if protection.heads or not (structure.has_graph(model) or outputs):
+    if not (structure.has_graph(model) or outputs):
         return [], []
     if structure.has_graph(model):
         outputs = _keras.output_structure(model)
@@ -38,7 +44,8 @@ def label_limits(protection: Protection) -> tuple[Any, list[Limit | None]]:
     else:
         outputs = keras.saving.deserialize_keras_object(outputs)
     given = losses.per_output(model, _keras.compile_arguments(model).get("loss"), outputs)
-    return outputs, list(map(_limit, keras.tree.flatten(outputs), given))
+    pairs = zip(keras.tree.flatten(outputs), given, strict=True)
+    return outputs, [_limit(output, loss, bool(protection.heads)) for output, loss in pairs]
 
 
 def require_known_labels(
@@ -49,15 +56,39 @@ def require_known_labels(
     for limit, labels in zip(each, given, strict=True):
         if limit is None or labels is None or not labels.size or labels.dtype.kind not in "biuf":
             continue
+        if limit.is_stock and labels.dtype.kind == "f":
+            _require_classes(labels, limit.is_sparse)
         needed = labels.shape[limit.axis] if labels.ndim == limit.rank else 0
         if limit.is_sparse:
             needed = np.max(labels, where=labels != limit.ignored, initial=0) + 1
-        if needed > limit.width:
+        if limit.width is not None and needed > limit.width:
             raise ValueError(
                 f"The labels have {needed:.0f} classes, and the model's output has {limit.width}. "
                 "Make room for them first: `model = keras_conceptor.add_classes(model, "
                 f"{needed - limit.width:.0f})`."
             )
+
+
+def require_labels(model: keras.Model, y: Any) -> None:
+    """Raises if there are none, and the model's loss is one that Keras gives them to."""
+    if y is None and losses.has_compiled_loss(model) and not losses.has_own_step(model):
+        raise ValueError(
+            f"The loss of model '{model.name}' needs labels, and the data has none. Give them as "
+            "`y`, or give a dataset of `(x, y)` batches."
+        )
+
+
+def _require_classes(labels: np.ndarray, is_sparse: bool) -> None:
+    if missing := np.count_nonzero(~np.isfinite(labels)):
+        raise ValueError(
+            f"The class labels hold NaN or infinity ({missing:,} of {labels.size:,} looked at). "
+            "Leave out the rows whose label is missing."
+        )
+    if is_sparse and (fractions := labels[labels % 1 != 0]).size:
+        raise ValueError(
+            "A sparse cross-entropy takes the number of a class as its label, which is a whole "
+            f"number. Received the label {fractions[0]:g}."
+        )
 
 
 def require_labels_of_arrays(protection: Protection, y: Any) -> None:
@@ -71,8 +102,9 @@ def require_labels_of_arrays(protection: Protection, y: Any) -> None:
     require_known_labels(protection, y, limits)
     if len(limits[1]) == 1 and (limit := limits[1][0]) and limit.is_sparse and limit.rank == 2:
         (labels,) = losses.per_output(protection.model, y, limits[0])
-        if labels is not None and labels.dtype.kind in "iuf" and not protection.progress.started:
-            require_numbered_on(protection, np.isin(np.arange(limit.width), labels))
+        is_first = limit.width is not None and not protection.progress.started
+        if labels is not None and labels.dtype.kind in "iuf" and is_first:
+            require_numbered_on(protection, np.isin(np.arange(limit.width or 0), labels))
 
 
 def require_numbered_on(protection: Protection, is_marked: np.ndarray) -> None:
@@ -87,10 +119,12 @@ def require_numbered_on(protection: Protection, is_marked: np.ndarray) -> None:
         )
 
 
-def _limit(output: keras.KerasTensor, loss: Any) -> Limit | None:
+def _limit(output: keras.KerasTensor, loss: Any, has_heads: bool) -> Limit | None:
     name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
     axis = losses.setting(loss, "axis") or -1
     if "crossentropy" not in name.lower() or len(output.shape) < 2 or output.shape[axis] is None:
         return None
     ignored = losses.setting(loss, "ignore_class")
-    return Limit(output.shape[axis], len(output.shape), axis, "sparse" in name.lower(), ignored)
+    is_stock = isinstance(loss, str) or getattr(loss, "__module__", "").startswith("keras.")
+    width = None if has_heads else output.shape[axis]
+    return Limit(width, len(output.shape), axis, "sparse" in name.lower(), ignored, is_stock)

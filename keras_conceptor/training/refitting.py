@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_conceptor import _keras, backend
+from keras_conceptor import _keras
 from keras_conceptor.algebra.features import NOVEL_WEIGHT, Transport, transport_weights
 from keras_conceptor.observation import heads, losses
 from keras_conceptor.observation.batches import Batch
@@ -28,9 +28,9 @@ _STALE = 1.25
 
 
 class Refit:
-    """Solves the last layers whenever anything is about to look at the model.
+    """Solves the last layers. Only training calls do, so reading a model never changes it.
 
-    Training goes on from the layers as it left them, so looking does not change its course.
+    Training goes on from the layers as it left them, so a refit does not change its course.
 
     Attributes:
         layers: By output, those that can be solved.
@@ -40,7 +40,7 @@ class Refit:
     def __init__(self, session: Session) -> None:
         self.session, self.layers = session, session.objective.solvable_layers()
         self.is_due = self._is_applied = False
-        self._step, self._level = 0, backend.trace_level()
+        self._step = 0
         #: Each layer with its matrix as it was trained, and as it was solved.
         self._solved: list[tuple[keras.Layer, np.ndarray, np.ndarray]] = []
         self._blocks: list[samples.Block] = []
@@ -55,22 +55,22 @@ class Refit:
                 heads.assign(layer, trained)
         self._is_applied, self.is_due = False, True
 
-    def settle(self, exact: bool = True) -> None:
-        """Unless `exact`, a loop that looks after every batch mostly gets the last correction."""
-        session, protection = self.session, self.session.protection
+    def run(self, exact: bool = True) -> None:
+        """Unless `exact`, a recent solution's correction is added again, which is far quicker."""
+        session = self.session
         if not (self.is_due and self.layers and session.sample.held and session.old_weight):
             return
-        if protection.notes is not session.notes or backend.trace_level() != self._level:
+        if session.protection.notes is not session.notes:  # Other weights have been loaded.
             return
+        self.resume()
+        corrections = [(layer, solved - trained) for layer, trained, solved in self._solved]
+        self.is_due, self._solved = False, []
         if exact or session.step > _STALE * self._step:
-            self.resume()
-            self.is_due, self._solved, self._step = False, [], session.step
+            self._step = session.step
             self._solve()
-        elif not self._is_applied:
-            found = [(layer, heads.matrix_of(layer), new - old) for layer, old, new in self._solved]
-            self._solved = []
-            for layer, trained, correction in found:
-                self._apply(layer, trained + correction)
+            return
+        for layer, correction in corrections:
+            self._apply(layer, heads.matrix_of(layer) + correction)
 
     def _apply(self, layer: keras.Layer, solution: np.ndarray) -> None:
         trained, self._is_applied = heads.matrix_of(layer), True
@@ -134,8 +134,9 @@ class _Problem:
         if new is None or old is None:
             return None
         assert self.head is not None
+        news = session.news
         return refit.solve(
-            session.protection, self.layer, self.head, self.loss, old, self._new_rows(new)
+            session.protection, self.layer, self.head, self.loss, old, self._new_rows(new), news
         )
 
     def _rows(

@@ -50,6 +50,7 @@ class Session:
         self.old_shares: list[np.ndarray] = []
         self.unmarked: list[Unmarked | None] = []
         self.tally: tally.Tally | None = None
+        self.different_rows = tally.DifferentRows()
         self.sample = Reservoir(np.random.default_rng(0), _SAMPLE_ROWS)
         self.features = (trunk := Trunk.of(protection)) and FeatureCache(
             protection, trunk, self.teacher
@@ -70,7 +71,6 @@ class Session:
             or session.key != _key(protection)
         ):
             session = protection.session = cls(protection)
-        session.refit.resume()
         # As far as samples are like real inputs, replay takes its share of the old loss from the
         # penalty, and shows what the allowance was for.
         objective = session.objective
@@ -93,12 +93,22 @@ class Session:
         return min(max(self.tally.rows / self.notes.rows, self.protection.terms.least_weight), 1.0)
 
     @property
-    def trust(self) -> float:
-        """In the samples, by the labels so far."""
+    def novelty(self) -> float:
+        """The share of the labels so far that are of new classes."""
         assert self.tally is not None
         outputs = zip(self.objective.losses, self.tally.counts, self.old_shares, strict=False)
         pairs = [(count.sums, old) for loss, count, old in outputs if loss.of_classes]
-        return self.objective.memory.trust(tally.novelty(pairs))
+        return tally.novelty(pairs)
+
+    @property
+    def news(self) -> float:
+        """How much the update has to teach: its size, or up to 1 as far as its classes are new."""
+        return self.new_weight + self.novelty * (1 - self.new_weight)
+
+    @property
+    def trust(self) -> float:
+        """In the samples, by the labels so far."""
+        return self.objective.memory.trust(self.novelty)
 
     def end_epoch(self) -> None:
         if self.tally is not None:
@@ -120,11 +130,14 @@ class Session:
         batch = Batch(
             *keras.utils.unpack_x_y_sample_weight(keras.tree.map_structure(backend.to_numpy, data))
         )
+        checks.require_labels(self.model, batch.y)
+        checks.require_known_labels(self.protection, batch.y, self.limits)
         if self.tally is None:
             self._start(batch)
         assert self.tally is not None
-        checks.require_known_labels(self.protection, batch.y, self.limits)
         self.tally.add_rows(len(batch), *self.scale.weights_of(batch))
+        self.different_rows.add(batches.arrays(batch.parts))
+        self.tally.rows = max(self.tally.rows, self.different_rows.count)
         labels = self.labels_of(batch)
         rows = self._count(batch, labels)
         if unlabelled := [index for index in self.refit.layers if labels[index] is None]:
@@ -134,7 +147,7 @@ class Session:
             self.sample.add(*self._for_sample(batch, labels), self.features)
         self.refit.is_due = True
 
-        own = self.new_weight**tally.SIZE_POWER if self.old_weight else 1.0
+        own = tally.step_weight(self.new_weight, self.news) if self.old_weight else 1.0
         size = self.scale.of(self.tally) * self.tally.usual_weight
         replayed = self.old_weight * self.objective.replay_weight * self.trust if self.stream else 0
         scales = [

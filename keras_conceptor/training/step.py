@@ -107,6 +107,8 @@ def _penalized(
             state.gradients, state.shown, state.values, arguments = found
             waiting = len(state.gradients)
             result = train_step(*arguments)
+            if isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer):
+                result = backend.count_batch(model.optimizer, result)
         finally:
             guard.current_step.reset(token)
         if remembers and waiting and len(state.gradients) == waiting:

@@ -1,0 +1,85 @@
+"""Training calls refit the last layer. Reading, saving or reviewing a model never does."""
+
+import copy
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import answers, assert_same, blobs, classifier, score, values
+from keras.callbacks import LambdaCallback
+
+import keras_conceptor as kc
+
+NEW, QUIET = blobs([3, 4], 160), {"batch_size": 20, "verbose": 0, "shuffle": False}
+
+
+@pytest.fixture(scope="module")
+def first():
+    return classifier(rate=0.002)
+
+
+@pytest.mark.jax_only
+def test_every_route_saves_the_refitted_model_after_single_batches(first, tmp_path):
+    model = kc.add_classes(first, 2)
+    for start in range(0, 160, 16):
+        model.train_on_batch(NEW[0][start : start + 16], NEW[1][start : start + 16])
+    before = values(model)
+    keras.saving.save_model(model, tmp_path / "model.keras")
+    for saved in (keras.saving.load_model(tmp_path / "model.keras"), copy.deepcopy(model)):
+        assert_same(values(saved), before)
+    assert score(model, *NEW) > 85
+    model.predict(NEW[0], verbose=0), kc.drift(model), kc.strip(model), kc.review(model, *NEW)
+    model.consolidate(*NEW, verbose=0)
+    assert_same(values(model), before)
+
+
+@pytest.mark.jax_only
+def test_checkpoints_within_an_epoch_and_interrupted_fits_are_refitted(first, tmp_path):
+    def interrupt(batch, logs):
+        if batch == 6:
+            raise KeyboardInterrupt
+
+    model, path = kc.add_classes(first, 2), tmp_path / "model.keras"
+    watch = [keras.callbacks.ModelCheckpoint(path, save_freq=4)]
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(*NEW, callbacks=[*watch, LambdaCallback(on_train_batch_begin=interrupt)], **QUIET)
+    assert min(score(each, *NEW) for each in (model, keras.saving.load_model(path))) > 85
+
+
+@pytest.mark.jax_only
+def test_an_update_without_decay_ships_the_model_that_was_reviewed(first):
+    model, reviewed = kc.add_classes(first, 2), []
+    model.optimizer.learning_rate = 0.03
+    kc.update(
+        model, *NEW, decay=0, epochs=3, accept=lambda _: not reviewed.extend(values(model)), **QUIET
+    )
+    model.predict(NEW[0], verbose=0)
+    assert_same(values(model), reviewed)
+
+
+def test_callbacks_that_only_look_or_clear_the_session_change_nothing(first):
+    def updated(**hooks):
+        model = kc.add_classes(first, 2)
+        hooks = {name: lambda *_, act=act, **__: act(model) for name, act in hooks.items()}
+        model.fit(*NEW, epochs=2, callbacks=[LambdaCallback(**hooks)] if hooks else [], **QUIET)
+        return answers(model, NEW[0])
+
+    watched = updated(
+        on_epoch_begin=lambda model: keras.backend.clear_session(free_memory=False),
+        on_train_batch_begin=lambda model: (model.get_weights(), model(NEW[0])),
+    )
+    np.testing.assert_allclose(watched, updated(), atol=1e-3)
+
+
+@pytest.mark.jax_only
+@pytest.mark.parametrize("is_endless", [True, False])
+def test_short_epochs_give_the_same_update_and_all_is_consolidated(first, is_endless):
+    data = tf.data.Dataset.from_tensor_slices(NEW).batch(20)
+    data, found = data.repeat() if is_endless else data, []
+    for steps in (8, 2):
+        model = kc.add_classes(first, 2)
+        kc.update(model, data, steps_per_epoch=steps, epochs=16 // steps, verbose=0)
+        found.append(answers(model, NEW[0]))
+        assert model.layers[1].sites[0].task_weight == pytest.approx(1 + 160 / 360)
+    np.testing.assert_allclose(*found, atol=1e-3)
