@@ -11,8 +11,8 @@ import keras
 import numpy as np
 
 import keras_conceptor as kc
-from keras_conceptor.memory.site import Site
 from keras_conceptor.replay import tally
+from keras_conceptor.state.site import Site
 
 Data = tuple[np.ndarray, np.ndarray]
 Predict = Callable[[np.ndarray], np.ndarray]
@@ -142,7 +142,7 @@ METHODS: dict[str, Callable[[Job, int], Models]] = {
     "tuned": tuned,
     "buffer": functools.partial(tuned, buffer=BUFFER),
     "no_penalty": functools.partial(
-        protected, patch=mock.patch.object(Site, "scale", lambda _: 0.0)
+        protected, patch=mock.patch.object(Site, "scale", lambda *_: 0.0)
     ),
     "no_replay": functools.partial(protected, replay_weight=0),
     "no_shift": functools.partial(

@@ -15,8 +15,8 @@ from suites import SUITES
 
 import keras_conceptor as kc
 from keras_conceptor import _display
-from keras_conceptor.protection.state import Protection
-from keras_conceptor.replay.memory import ReplayMemory
+from keras_conceptor.protection.protection import Protection
+from keras_conceptor.replay.memory import memory_of
 from keras_conceptor.scenarios import Task, accuracy
 
 flags.DEFINE_integer("keep", 200, "Examples to keep, of all tasks together.", lower_bound=1)
@@ -51,7 +51,7 @@ def protected(seed: int) -> tuple[dict[str, float], list[Examples]]:
     for x, y in (task.train for task in tasks):
         fit(model, x, y)
         model.consolidate(x, y, keep=FLAGS.keep, verbose=0)
-        kept = ReplayMemory.of(Protection.of(model)).kept
+        kept = memory_of(Protection.of(model)).kept
         assert kept is not None
         held.append((kept.examples.numbers.reshape(-1, *x.shape[1:]), kept.marks[:, 1].astype(int)))
     return score(model, tasks), held

@@ -30,7 +30,7 @@ TUNING = (
 )
 #: A spoiled update is harmful if any of its scores is this far below the sound update's.
 HARM = 10
-_UPDATE = importlib.import_module("keras_conceptor.surgery.update")
+_UPDATE = importlib.import_module("keras_conceptor.editing.update")
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,7 @@ def step_of(stack: list[Any], data: Any, new_classes: int = 0) -> Ratios:
 
     def steps() -> float:
         # The timer is a callback, so the model would be refitted for it after these few steps.
-        with mock.patch.object(Refit, "settle"):
+        with mock.patch.object(Refit, "run"):
             return epoch(model, new, 64)
 
     def refit() -> float:

@@ -8,7 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor import _keras
+from keras_conceptor.backend import internals
+from keras_conceptor.backend.interception import intercept
 
 Inputs = dict[str, np.ndarray]
 Weights = list[np.ndarray]
@@ -93,11 +94,11 @@ def _grams(stock: keras.Model, weights: Weights, x: Inputs) -> dict[int, np.ndar
         return noted
 
     with contextlib.ExitStack() as stack:
-        for layer in _keras.all_layers(stock):
+        for layer in internals.all_layers(stock):
             is_linear = isinstance(layer, keras.layers.Dense | keras.layers.EinsumDense)
             if is_linear and layer.name != "pooled_dense":  # Nothing reads the pooler here.
                 hook = noting(layer.call, places[id(layer.kernel)])
-                stack.enter_context(_keras.overriding(layer, "call", hook))
+                stack.enter_context(intercept(layer, "call", hook))
         for start in range(0, len(x["token_ids"]), 256):
             rows = np.arange(start, start + 256)
             # One shape for all batches: rows past the end are repeats, marked as padding.

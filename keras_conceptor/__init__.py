@@ -4,26 +4,9 @@ from keras_conceptor import scenarios
 from keras_conceptor._version import __version__ as __version__
 from keras_conceptor.algebra import Conceptor, Correlation, best_aperture
 from keras_conceptor.consolidation.fullness import CapacityWarning
-from keras_conceptor.diagnostics import DriftMonitor, DriftWarning, capacity, drift, summary
-from keras_conceptor.layers import ConceptorMemory, RidgeHead, TaskHeads
-from keras_conceptor.methods import (
-    ConceptorAidedBackprop,
-    ConceptorRegularizer,
-    TwoSidedRegularizer,
-)
-from keras_conceptor.models import (
-    BeginTask,
-    ConceptorModel,
-    ConceptorSequential,
-    begin_task,
-    consolidate,
-    select_task,
-)
-from keras_conceptor.protection.freezing import UnguardedWeightsWarning
-from keras_conceptor.reviewing import Review, review
-from keras_conceptor.serving.export import export
-from keras_conceptor.serving.strip import strip
-from keras_conceptor.surgery import (
+from keras_conceptor.copying.export import export
+from keras_conceptor.copying.strip import strip
+from keras_conceptor.editing import (
     UpdateRejected,
     add_classes,
     add_words,
@@ -35,6 +18,19 @@ from keras_conceptor.surgery import (
     trade_off,
     update,
 )
+from keras_conceptor.layers import ConceptorMemory, RidgeHead, TaskHeads
+from keras_conceptor.methods import (
+    ConceptorAidedBackprop,
+    ConceptorRegularizer,
+    TwoSidedRegularizer,
+)
+from keras_conceptor.protection.freezing import UnguardedWeightsWarning
+from keras_conceptor.reviewing import Review, review
+from keras_conceptor.reviewing.capacity import capacity
+from keras_conceptor.reviewing.drift import DriftMonitor, DriftWarning, drift
+from keras_conceptor.reviewing.summary import summary
+from keras_conceptor.training.functions import BeginTask, begin_task, consolidate, select_task
+from keras_conceptor.training.model import ConceptorModel, ConceptorSequential
 
 __all__ = [
     "BeginTask",

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from keras_conceptor import _keras
+from keras_conceptor.backend import internals
 
 PathLike = str | os.PathLike[str]
 
@@ -61,7 +61,7 @@ def replacing(
         overwrite: If false, the user is asked before anything is replaced, as in Keras.
     """
     if "://" in str(path):  # A remote store: only the caller's library can write there.
-        if overwrite or not _keras.file_utils.exists(str(path)) or _user_agrees(path):
+        if overwrite or not internals.file_utils.exists(str(path)) or _user_agrees(path):
             yield path
         else:
             with tempfile.TemporaryDirectory() as unwanted:

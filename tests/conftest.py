@@ -26,21 +26,6 @@ import keras_conceptor as kc
 two_tasks.quick_compiling()
 two_tasks.quick_tracing()
 
-# `make test` leaves out these files, the tests that use these fixtures, and those marked `slow`.
-SLOW_FILES = {
-    *("test_docs", "test_examples", "test_job_examples", "test_notebook", "test_rivals"),
-    *("test_deployment", "test_distribution", "test_install", "test_restart"),
-    *("test_encoders", "test_hub"),
-}
-SLOW_FIXTURES = {"example", "outcomes", "script"}
-
-
-@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.path.stem in SLOW_FILES or SLOW_FIXTURES.intersection(item.fixturenames):
-            item.add_marker(pytest.mark.slow)
-
 
 @pytest.fixture(autouse=True)
 def seeded():

@@ -56,9 +56,9 @@ class Transport:
         return rows @ self.turn + self.offset + np.vstack([noise, -noise])
 
 
-def transport_weights(is_added: np.ndarray, weight: float, doubt: float) -> np.ndarray:
+def transport_weights(is_added: np.ndarray, weight: float, sample_gap: float) -> np.ndarray:
     """Of an update's rows. Unless of an added class they count `weight`, or the samples' doubt."""
-    return np.where(is_added, NOVEL_WEIGHT, max(weight, doubt))
+    return np.where(is_added, NOVEL_WEIGHT, max(weight, sample_gap))
 
 
 @dataclasses.dataclass(frozen=True)

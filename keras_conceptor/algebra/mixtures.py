@@ -274,7 +274,7 @@ def from_state(state: Mapping[str, np.ndarray]) -> list[Component]:
     half, components = len(counts) // len(kinds) // 2, []
     for i, (head, label, _) in enumerate(kinds):
         own, factor = counts[2 * half * i : 2 * half * (i + 1)], factors[i] * state["sizes"][i]
-        mass, is_guessed = float(state["masses"][i]), "guessed" in state and state["guessed"][i]
+        mass, is_guessed = float(state["masses"][i]), state["guessed"][i]
         components.append(
             Component(
                 head,

@@ -28,6 +28,7 @@ fed = _chosen.fed
 gather_from_processes = _chosen.gather_from_processes
 local_value = _chosen.local_value
 num_replicas = _chosen.num_replicas
+readable = _chosen.readable
 row = _chosen.row
 squared_norm = _chosen.squared_norm
 to_numpy = _chosen.to_numpy

@@ -10,30 +10,34 @@ import keras
 import numpy as np
 from jax.experimental import multihost_utils
 
-from keras_conceptor import _keras
-from keras_conceptor._keras import Tensor
+from keras_conceptor.backend import internals
+from keras_conceptor.backend.interception import all_of
+from keras_conceptor.backend.internals import Tensor
 
 
 def differentiate_step(
-    model: keras.Model, objective: Callable[[], tuple[Tensor, Any]], arguments: tuple[Any, ...]
-) -> tuple[dict[int, Tensor], Any, dict[int, Tensor], tuple[Any, ...]]:
-    (trainable, fixed, moments, metrics), data = arguments
+    model: keras.Model, objective: Callable[[], Tensor], state: tuple[Any, ...]
+) -> tuple[dict[int, Tensor], tuple[Any, ...]]:
+    ((trainable, fixed, moments, metrics),) = state
     weights, others = model.trainable_variables, model.non_trainable_variables
     counters = model.metrics_variables
 
     def evaluate(trainable: list[Tensor]) -> Any:
         mapping = zip((*weights, *others, *counters), (*trainable, *fixed, *metrics), strict=True)
         with keras.StatelessScope(list(mapping)) as scope:
-            value, extra = objective()
-        return value, (
-            extra,
-            *([scope.get_current_value(v) for v in g] for g in (others, counters)),
-        )
+            value = objective()
+        return value, [[scope.get_current_value(v) for v in g] for g in (others, counters)]
 
-    gradients, (extra, fixed, metrics) = jax.grad(evaluate, has_aux=True)(list(trainable))
-    values = dict(zip(map(id, others), fixed, strict=True))
-    state = (trainable, fixed, moments, metrics)
-    return dict(zip(map(id, weights), gradients, strict=True)), extra, values, (state, data)
+    gradients, (fixed, metrics) = jax.grad(evaluate, has_aux=True)(list(trainable))
+    by_weight = dict(zip(map(id, weights), gradients, strict=True))
+    return by_weight, ((trainable, fixed, moments, metrics),)
+
+
+def readable(
+    model: keras.Model, state: tuple[Any, ...], variables: list[keras.Variable]
+) -> contextlib.AbstractContextManager[None]:
+    values = dict(zip(map(id, model.non_trainable_variables), state[0][1], strict=True))
+    return all_of([internals.showing(each, values[id(each)]) for each in variables])
 
 
 def differentiate_taps(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,21 +61,18 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def fed(model: keras.Model, function: Callable[..., Any], feed: Any) -> Callable[..., Any]:
-    def with_extras(data: Any) -> dict[str, Any]:
-        return dict(zip(("shared", "rows"), feed(data), strict=True), data=data)
-
     def several(batches: Any) -> Any:
         """Keras hands over those of one execution as a list, or stacked."""
         if isinstance(batches, list):
-            return type(batches)(map(with_extras, batches))
+            return type(batches)(map(feed, batches))
         host = keras.tree.map_structure(to_numpy, batches)
         count = len(jax.tree.leaves(host)[0])
-        extras = [feed(jax.tree.map(lambda x, i=i: x[i], host)) for i in range(count)]
-        shared, rows = jax.tree.map(lambda *each: np.stack(each), *extras)
-        return {"data": batches, "shared": shared, "rows": rows}
+        fed = [feed(jax.tree.map(lambda x, i=i: x[i], host)) for i in range(count)]
+        stacked = jax.tree.map(lambda *each: np.stack(each), *(x._replace(data=()) for x in fed))
+        return stacked._replace(data=batches)
 
-    is_stacked = model.steps_per_execution > 1 and _keras.STACKS_BATCHES
-    return lambda state, data: function(state, map(several if is_stacked else with_extras, data))
+    is_stacked = model.steps_per_execution > 1 and internals.STACKS_BATCHES
+    return lambda state, data: function(state, map(several if is_stacked else feed, data))
 
 
 def to_numpy(array: Any) -> np.ndarray | None:

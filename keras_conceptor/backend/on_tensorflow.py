@@ -10,26 +10,31 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_conceptor._keras import Tensor
+from keras_conceptor.backend.internals import Tensor
 
-Feed = Callable[[Any], tuple[Any, Any]]
+#: From a batch to a named tuple of it, of arrays for all devices, and of arrays `by_row`.
+Feed = Callable[[Any], Any]
 
 
 def differentiate_step(
-    model: keras.Model, objective: Callable[[], tuple[Tensor, Any]], arguments: tuple[Any, ...]
-) -> tuple[dict[int, Tensor], Any, dict[int, Tensor], tuple[Any, ...]]:
-    """Differentiates `objective() -> (value, extra)` at the start of a `train_step(*arguments)`.
+    model: keras.Model, objective: Callable[[], Tensor], state: tuple[Any, ...]
+) -> tuple[dict[int, Tensor], tuple[Any, ...]]:
+    """Differentiates `objective()` at the start of a `train_step(*state, data)`.
 
-    Returns the gradients by the `id` of each weight, `extra`, the values by `id` of variables that
-    the step cannot read directly, and the arguments with whatever `objective` has assigned.
+    Returns the gradients by the `id` of each weight, and the state with what has been assigned.
     """
     weights = model.trainable_variables
     with tf.GradientTape() as tape:
-        value, extra = objective()
-        value = value / num_replicas()
+        value = objective() / num_replicas()
     pairs = zip(weights, tape.gradient(value, weights), strict=True)
-    gradients = {id(w): tf.convert_to_tensor(each) for w, each in pairs if each is not None}
-    return gradients, extra, {}, arguments
+    return {id(w): tf.convert_to_tensor(each) for w, each in pairs if each is not None}, state
+
+
+def readable(
+    model: keras.Model, state: tuple[Any, ...], variables: list[keras.Variable]
+) -> contextlib.AbstractContextManager[None]:
+    """Lets the optimizer of a `train_step(*state, data)` read these variables of the model."""
+    return contextlib.nullcontext()
 
 
 def differentiate_taps(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -68,14 +73,11 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def fed(model: keras.Model, function: Callable[..., Any], feed: Feed) -> Callable[..., Any]:
-    """The model's `train_function`, with each batch shown to `feed` on its way to the step.
+    """The model's `train_function`, whose step receives what `feed` makes of each batch."""
 
-    `feed(batch)` returns arrays for all devices, and arrays with a row for each example. The step
-    receives `{"data": batch, "shared": the first, "rows": the second}`.
-    """
-
-    def with_extras(data: Any) -> dict[str, Any]:
-        shared, rows = feed(data)
+    def with_extras(data: Any) -> Any:
+        batch = feed(data)
+        rows = batch.by_row
         first = tf.nest.flatten(data)[0]
         if isinstance(first, tf.distribute.DistributedValues):
             ends = np.cumsum([each.shape[0] for each in first.values])[:-1]
@@ -85,7 +87,7 @@ def fed(model: keras.Model, function: Callable[..., Any], feed: Feed) -> Callabl
                     lambda x: tf.constant(np.split(x, ends)[at.replica_id_in_sync_group]), rows
                 )
             )
-        return {"data": data, "shared": shared, "rows": rows}
+        return batch._replace(by_row=rows)
 
     def run(iterator: Any) -> Any:
         batches = list(itertools.islice(iterator, model.steps_per_execution))

@@ -8,15 +8,20 @@ import keras
 import numpy as np
 import torch
 
-from keras_conceptor._keras import Tensor
+from keras_conceptor.backend.internals import Tensor
 
 
 def differentiate_step(
-    model: keras.Model, objective: Callable[[], tuple[Tensor, Any]], arguments: tuple[Any, ...]
-) -> tuple[dict[int, Tensor], Any, dict[int, Tensor], tuple[Any, ...]]:
-    value, extra = objective()
+    model: keras.Model, objective: Callable[[], Tensor], state: tuple[Any, ...]
+) -> tuple[dict[int, Tensor], tuple[Any, ...]]:
     weights = {id(weight): weight.value for weight in model.trainable_variables}
-    return _gradients(value, weights), extra, {}, arguments
+    return _gradients(objective(), weights), state
+
+
+def readable(
+    model: keras.Model, state: tuple[Any, ...], variables: list[keras.Variable]
+) -> contextlib.AbstractContextManager[None]:
+    return contextlib.nullcontext()
 
 
 def differentiate_taps(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,11 +53,10 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def fed(model: keras.Model, function: Callable[..., Any], feed: Any) -> Callable[..., Any]:
-    def with_extras(data: Any) -> dict[str, Any]:
-        shared, rows = keras.tree.map_structure(
-            lambda x: keras.ops.convert_to_tensor(np.array(x)), feed(data)
-        )
-        return {"data": data, "shared": shared, "rows": rows}
+    def with_extras(data: Any) -> Any:
+        return keras.tree.map_structure(
+            lambda x: keras.ops.convert_to_tensor(np.array(x)), feed(data)._replace(data=())
+        )._replace(data=data)
 
     return lambda batches: function(map(with_extras, batches))
 

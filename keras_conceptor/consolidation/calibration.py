@@ -12,10 +12,11 @@ import numpy as np
 
 from keras_conceptor.algebra import mixtures, quadratics
 from keras_conceptor.consolidation.statistics import Gathered
-from keras_conceptor.memory import gauge
+from keras_conceptor.methods import gauge
 from keras_conceptor.observation import batches, curvature, forward, losses, sizes
 from keras_conceptor.observation.labels import Labels
 from keras_conceptor.observation.observer import Observer
+from keras_conceptor.state.output_loss import OutputLoss
 
 #: Fewer examples than this tell too little.
 MIN_ROWS = 128
@@ -66,7 +67,7 @@ def underrating(observer: Observer, task: Gathered, batch_size: int) -> float | 
 
 def noises(
     model: keras.Model,
-    found: list[losses.OutputLoss],
+    found: list[OutputLoss],
     answers: forward.Answers,
     batch: batches.Batch,
 ) -> Iterator[float]:

@@ -9,13 +9,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor import _checks, _keras, backend
+from keras_conceptor import _checks, backend
+from keras_conceptor.backend import internals
 from keras_conceptor.consolidation import calibration, fullness, privacy, statistics, summarizing
 from keras_conceptor.consolidation.census import Census
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.layers.base import TaskLayer
-from keras_conceptor.memory import budget, guard
-from keras_conceptor.memory.diagonal import DiagonalSite
 from keras_conceptor.methods import TwoSidedRegularizer
 from keras_conceptor.observation import batches, forward
 from keras_conceptor.observation.batches import Batch, Source
@@ -27,11 +26,14 @@ from keras_conceptor.protection import (
     optimizers,
     soundness,
     structure,
-    transfer,
+    tasks,
+    undo,
 )
-from keras_conceptor.protection.state import Protection
+from keras_conceptor.protection.outputs import losses_of
+from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay import memory
-from keras_conceptor.training import tasks
+from keras_conceptor.state import budget, guard
+from keras_conceptor.state.diagonal_site import DiagonalSite
 
 # The mock task is close to the worst that a task can do. Real ones do about this share of it.
 USUAL_SHARE = 0.5
@@ -98,11 +100,11 @@ def consolidate(
         if not first:
             raise ValueError("`consolidate` needs the task's inputs, and received no examples.")
     if not all(
-        layer.built for layer in _keras.all_layers(model) if layer is model or layer in layers
+        layer.built for layer in internals.all_layers(model) if layer is model or layer in layers
     ):
         model(first[0].x)
 
-    with transfer.all_or_nothing(protection):
+    with undo.all_or_nothing(protection):
         protection.cover()
         structure.check(model)
         with tasks.open_task_selected(protection):
@@ -121,7 +123,7 @@ def consolidate(
                     "No task is open, and this is the data that was just consolidated: it would "
                     "count twice. If that is meant, call `begin_task` first."
                 )
-            rows_before = protection.notes.rows
+            rows_before = protection.state.largest_rows
             share = _weigh(protection, observer, task, weight, size)
             privacy.blur_older_format(protection, rows_before)
             if task.sample is not None:
@@ -131,36 +133,34 @@ def consolidate(
             for ridge, sums in ridges:
                 ridge.absorb(sums, weight or 1.0, decay)
             _close(protection, observer, task, share, decay)
-    _keras.forget_restored_epoch(model)
+    internals.forget_restored_epoch(model)
 
 
 def _observer(protection: Protection, start: Sequence[Batch], keep: int) -> Observer:
     """Reads the loss, and notes it. A head's real numbers keep their first spread and noise."""
-    notes, key = protection.notes, protection.head_key()
+    model, head = protection.model, protection.head_key()
+    earlier = losses_of(protection, head)
     first = Batch.join([each for each in start if each.shapes == start[0].shapes])
-    first = forward.first_rows(protection.model, first, len(first))
+    first = forward.first_rows(model, first, len(first))
     answers = forward.answers(protection, first.x)
-    spreads = [
-        each["spread"] if each["family"] == "other" else None for each in notes.losses.get(key, ())
-    ]
-    found = answers.read_losses(protection.model, spreads)
-    found = summarizing.with_known_outputs(protection, found)
-    noises = (x.get("noise", 0.0) for x in notes.losses.get(key, [{}] * len(found)))
-    found = [
-        dataclasses.replace(loss, noise=known or new)
-        for loss, known, new in zip(
-            found, noises, calibration.noises(protection.model, found, answers, first), strict=True
-        )
+    losses = summarizing.with_known_outputs(protection, answers.read_losses(model, earlier))
+    noises = calibration.noises(model, losses, answers, first)
+    losses = [
+        dataclasses.replace(loss, noise=(earlier[index].noise if earlier else 0) or noise)
+        for index, (loss, noise) in enumerate(zip(losses, noises, strict=True))
     ]
     summarizing.choose_trunk(protection, keep)
-    notes.losses[key] = list(map(dataclasses.asdict, found))
-    specs = (batches.each(_spec, each) for each in (first.x, answers.outputs))
-    notes.inputs, notes.outputs = map(keras.saving.serialize_keras_object, specs)
+    inputs, outputs = (
+        keras.saving.serialize_keras_object(batches.each(_spec, each))
+        for each in (first.x, answers.outputs)
+    )
+    by_head = {**protection.state.losses, head: losses}
+    protection.commit(losses=by_head, inputs=inputs, outputs=outputs)
     return Observer(
         protection,
-        found,
+        losses,
         answers.outputs,
-        summarizing.is_wanted(protection, found, answers.outputs, keep),
+        summarizing.is_wanted(protection, losses, answers.outputs, keep),
     )
 
 
@@ -177,17 +177,18 @@ def _weigh(
     size: int,
 ) -> float:
     """Scales the task's statistics to the units of the sum, and returns its weight there."""
-    notes, progress = protection.notes, protection.progress
+    state, progress = protection.state, protection.progress
     measured = calibration.underrating(observer, task, size)
-    each = backend.gather_from_processes(np.array(np.nan if measured is None else measured))
-    if np.isfinite(each).any():
-        notes.strength = float(np.clip(USUAL_SHARE * np.nanmean(each), 1, 1000))
+    of_all = backend.gather_from_processes(np.array(np.nan if measured is None else measured))
+    curvature_scale = state.curvature_scale
+    if np.isfinite(of_all).any():
+        curvature_scale = float(np.clip(USUAL_SHARE * np.nanmean(of_all), 1, 1000))
     scale = sum(loss.scale for loss in observer.losses) or 1.0
-    notes.unit = notes.unit or scale
-    task.scale(notes.strength * notes.unit / scale)
-    notes.rows = max(notes.rows, task.rows)
+    unit, largest_rows = state.loss_unit or scale, max(state.largest_rows, task.rows)
+    task.scale(curvature_scale * unit / scale)
+    protection.commit(curvature_scale=curvature_scale, loss_unit=unit, largest_rows=largest_rows)
     has_new_head = protection.heads and progress.open == progress.finished
-    return weight or (1.0 if has_new_head else task.rows / notes.rows)
+    return weight or (1.0 if has_new_head else task.rows / largest_rows)
 
 
 def _close(
@@ -197,7 +198,7 @@ def _close(
     weight: float,
     decay: float,
 ) -> None:
-    model, before, notes = protection.model, protection.progress, protection.notes
+    model, before, scale = protection.model, protection.progress, protection.state.curvature_scale
     index = before.finished if before.open is None else before.open
     for heads in protection.heads:
         heads.finish_task(index)
@@ -211,22 +212,22 @@ def _close(
     )
     with backend.variable_scope(model):
         for matrix, found in zip(observer.sites, task.matrices, strict=True):
-            matrix.note_allowance(found.coherence * notes.strength, weight, decay)
+            matrix.note_curvature_scale(found.coherence * scale, weight, decay)
             matrix.absorb(found, weight, decay)
         for layer in structure.weighted_layers(model):
-            for variable in _keras.own_weights(layer):
-                _absorb_diagonal(layer, variable, task.diagonals, notes.strength, weight, decay)
+            for variable in internals.own_weights(layer):
+                _absorb_diagonal(layer, variable, task.diagonals, scale, weight, decay)
         Protection.of(model)
         sites = structure.sites_of(model)
-        budget.fit_within(sites, memory.total_bytes(protection) - memory.stored_bytes(protection))
+        budget.fit_within(sites, memory.total_bytes(protection) - protection.state.replay.nbytes)
         for site in sites:
             site.rewind_clock()
             site.strength.assign(1.0)
             # A loop of the user's own may be traced already, and would not ask again.
-            site.refresh() if protection.ledger.by_hand else site.bind()
+            site.refresh() if protection.usage.by_hand else site.bind()
     freezing.freeze_unguarded(model)
-    notes.selected, notes.settled = protection.progress.selected, len(notes.growth)
-    protection.checkpoint, protection.trained, protection.ledger.by_hand = {}, None, False
+    protection.commit(last_selected=before.selected, settled=len(protection.state.growth))
+    protection.earlier_values, protection.trained, protection.usage.by_hand = {}, None, False
     protection.last_values()
     protection.follow()
     optimizers.note_task_end(model)
@@ -239,7 +240,7 @@ def _absorb_diagonal(
     layer: keras.Layer,
     variable: keras.Variable,
     found: dict[int, np.ndarray],
-    allowance: float,
+    curvature_scale: float,
     weight: float,
     decay: float,
 ) -> None:
@@ -249,5 +250,5 @@ def _absorb_diagonal(
         method = sites[0].method if sites[0].method.weighs_by_loss else TwoSidedRegularizer()
         diagonal = coverage.add_diagonal(layer, variable, method)
     if diagonal is not None and diagonal.layer is layer:
-        diagonal.note_allowance(allowance, weight, decay)
+        diagonal.note_curvature_scale(curvature_scale, weight, decay)
         diagonal.absorb(found.get(id(variable), np.zeros(variable.shape)), weight, decay)

@@ -2,10 +2,10 @@
 
 import warnings
 
+from keras_conceptor.adapters.convolution import Convolution
+from keras_conceptor.adapters.recurrent import Gates
 from keras_conceptor.protection import structure
-from keras_conceptor.protection.state import Protection
-from keras_conceptor.sites.convolution import Convolution
-from keras_conceptor.sites.recurrent import Gates
+from keras_conceptor.protection.protection import Protection
 
 NEARLY_FULL = 0.9
 

@@ -4,12 +4,12 @@ import numpy as np
 
 from keras_conceptor.algebra.mixtures import MIN_ROWS, MIN_TEXTS
 from keras_conceptor.algebra.moments import Factored, Moment, Whole
-from keras_conceptor.memory.matrix import INPUT_SIDE
 from keras_conceptor.observation import batches
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.protection import structure
-from keras_conceptor.protection.state import Protection
-from keras_conceptor.replay.memory import ReplayMemory
+from keras_conceptor.protection.protection import Protection
+from keras_conceptor.replay.memory import memory_of
+from keras_conceptor.state.matrix_site import INPUT_SIDE
 
 
 class WeightCap:
@@ -58,18 +58,18 @@ def numbers(squares: np.ndarray, examples: float) -> np.ndarray:
 
 
 def blur_older_format(protection: Protection, rows: float) -> None:
-    """Takes from the statistics of an older file what format 3 would not have stored.
+    """Blurs statistics that were loaded unblurred, as an older file has them.
 
     `rows` is the size of its largest task, or 0 if it does not say.
     """
-    if not protection.progress.finished or ReplayMemory.of(protection).is_blurred or not rows:
+    if not protection.progress.finished or memory_of(protection).is_blurred or not rows:
         return
     for site in structure.matrices_of(protection.model):
         if site.method.weighs_by_loss and site.moments:
             count = rows * site.task_weight
             found = moments(site.moments, count, count, count, np.array(count))
             site.moments = {name: each.astype(np.float32) for name, each in found.items()}
-    protection.summary = ReplayMemory.of(protection).blurred(rows).get_state()
+    protection.commit(replay=memory_of(protection).blurred(rows).as_stored())
 
 
 def _blurred(moment: Moment, rank: int, is_rare: np.ndarray, with_mean: bool) -> Moment:

@@ -9,16 +9,16 @@ import keras
 import numpy as np
 
 from keras_conceptor import backend
+from keras_conceptor.adapters.embedding import Lookup
 from keras_conceptor.algebra.moments import Layout
 from keras_conceptor.consolidation import privacy
 from keras_conceptor.consolidation.census import Census
 from keras_conceptor.layers.ridge import RidgeSums
-from keras_conceptor.memory.matrix import MatrixSite, Statistics
-from keras_conceptor.memory.records import State
 from keras_conceptor.methods.two_sided import DAMPING
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.observer import Observer
-from keras_conceptor.sites.embedding import Lookup
+from keras_conceptor.state.matrix_site import MatrixSite, Statistics
+from keras_conceptor.state.records import Arrays
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Gathered:
 
     matrices: list[Statistics]
     diagonals: dict[int, np.ndarray]
-    ridges: list[State]
+    ridges: list[Arrays]
     sample: Batch | None
     rows: float
 

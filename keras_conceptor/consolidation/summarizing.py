@@ -21,19 +21,15 @@ from keras_conceptor.layers import RidgeHead
 from keras_conceptor.observation import batches, curvature, forward, heads
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.labels import Labels
-from keras_conceptor.observation.losses import OutputLoss
 from keras_conceptor.observation.observer import Observer
 from keras_conceptor.observation.trunk import Trunk
 from keras_conceptor.protection import structure
-from keras_conceptor.protection.state import Protection
+from keras_conceptor.protection.outputs import last_layers, live, losses_of
+from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay import answers, encoding, samples, tally
-from keras_conceptor.replay.memory import (
-    SHARE_OF_BUDGET,
-    Exemplars,
-    ReplayMemory,
-    kept_count,
-    total_bytes,
-)
+from keras_conceptor.replay.memory import memory_of, total_bytes
+from keras_conceptor.state.output_loss import OutputLoss
+from keras_conceptor.state.replay_memory import SHARE_OF_BUDGET, Exemplars, ReplayMemory
 
 #: Models with more classes than this, or more outputs for each example, have no replay.
 MAX_CLASSES, MAX_OUTPUTS = 2**14, 2**22
@@ -55,7 +51,7 @@ def is_wanted(protection: Protection, found: list[OutputLoss], outputs: Any, kee
         x.shape[-1] <= MAX_CLASSES for x in outputs if x.ndim > 1
     )
     return (
-        bool(is_default or keep or ReplayMemory.of(protection).kept)
+        bool(is_default or keep or memory_of(protection).kept)
         and has_one_head
         and is_small
         and any(loss.family != "none" for loss in found)
@@ -65,7 +61,7 @@ def is_wanted(protection: Protection, found: list[OutputLoss], outputs: Any, kee
 
 def with_known_outputs(protection: Protection, found: list[OutputLoss]) -> list[OutputLoss]:
     """An output that has lost its loss keeps the last one. The memory makes room for any new."""
-    known = answers.losses_of(protection, 0)
+    known = losses_of(protection, 0)
     if protection.heads or len(known) != len(found):
         return found
     pairs = [
@@ -73,33 +69,33 @@ def with_known_outputs(protection: Protection, found: list[OutputLoss]) -> list[
     ]
     was_live = [old.family != "none" for old, new in pairs if new.family != "none"]
     if any(was_live) and not all(was_live):
-        memory = ReplayMemory.of(protection)
+        memory = memory_of(protection)
         places = np.flatnonzero(was_live).tolist()
-        protection.summary = memory.with_outputs(places, len(was_live)).get_state()
+        protection.commit(replay=memory.with_outputs(places, len(was_live)))
     return [new for _, new in pairs]
 
 
 def choose_trunk(protection: Protection, keep: int) -> None:
     """Until the inputs have been described. Exemplars are to be the user's own inputs."""
-    memory = ReplayMemory.of(protection)
+    memory = memory_of(protection)
     if not memory.codes:
-        if protection.notes.trunk:
-            if kept_count(protection):
+        if protection.state.trunk:
+            if protection.state.replay.kept_count:
                 warnings.warn(
                     "The kept examples were stored as features of layers that are no longer "
                     "frozen, so they are dropped.",
                     stacklevel=5,
                 )
-            protection.summary = memory.get_state()
+            protection.commit(replay=memory)
         trunk = None if keep else Trunk.best(protection.model)
-        protection.notes.trunk = None if trunk is None else trunk.last.operation.name
+        protection.commit(trunk=None if trunk is None else trunk.last.operation.name)
 
 
 def add_task(census: Census, weight: float, decay: float, keep: int) -> None:
     observer = census.observer
     protection, model = observer.protection, observer.model
     sample, groups, stands_for = census.inputs.sample()
-    before = memory = ReplayMemory.of(protection).scaled(decay)
+    before = memory = memory_of(protection).scaled(decay)
     old_share, is_enough = memory.mass / (memory.mass + weight), census.originals >= MIN_ROWS
     if is_enough:
         memory = _with_margins(memory, observer, sample, old_share)
@@ -125,7 +121,7 @@ def add_task(census: Census, weight: float, decay: float, keep: int) -> None:
             memory = memory.replace(features=found)
     if entries is not None and can_encode and (is_enough or keep):
         memory = memory.replace(codes=encoding.updated(codes, entries))
-        head, examples = int(protection.head_key()), encoding.encode(memory.codes, entries)
+        head, examples = protection.head_key(), encoding.encode(memory.codes, entries)
         if keep:
             kept = _chosen(memory.kept, examples, groups - 1, head, weight, keep)
             memory = memory.replace(kept=kept)
@@ -143,7 +139,7 @@ def add_task(census: Census, weight: float, decay: float, keep: int) -> None:
                 withheld=old_share * memory.withheld + (1 - old_share) * trial.withheld,
             )
     memory = memory.replace(mass=memory.mass + weight, is_blurred=True)
-    protection.summary = memory.within(room).get_state()
+    protection.commit(replay=memory.within(room).as_stored())
 
 
 def _with_margins(
@@ -175,7 +171,7 @@ def _with_margins(
 
 
 def _counts(memory: ReplayMemory, census: Census, weight: float, decay: float) -> list[np.ndarray]:
-    # Format 1 has no memory, so only its layers know what its tasks count.
+    # Where there is no memory yet, only the layers know what earlier tasks count.
     mass = memory.mass or decay * max((x.task_weight for x in census.observer.sites), default=0.0)
     counts = []
     for index, (loss, sums) in enumerate(zip(census.losses, census.sums, strict=True)):
@@ -201,7 +197,7 @@ def _features(
     pairs = [(new, old) for new, old in zip(census.sums, memory.counts, strict=False) if len(old)]
     trust = memory.trust(tally.novelty(pairs))
     moves = _moves(protection, memory, entries, trust) if protection.progress.finished else {}
-    for index, layer in enumerate(answers.last_layers(protection)):
+    for index, layer in enumerate(last_layers(protection)):
         if layer is None or heads.matrix_of(layer).shape[1] != len(census.sums[index]):
             continue
         if (old := memory.features_of(index, layer)) is not None and decay:
@@ -236,14 +232,14 @@ def _moves(
     protection: Protection, memory: ReplayMemory, entries: list[np.ndarray] | None, trust: float
 ) -> dict[int, Transport | None]:
     """By output, how features have moved in this task, on its inputs and on samples."""
-    outputs = keras.tree.flatten(keras.saving.deserialize_keras_object(protection.notes.outputs))
+    outputs = keras.tree.flatten(protection.state.output_specs())
     floats = sum(math.prod(each.shape[1:]) for each in outputs)
     source = samples.Samples(protection, memory, answers.last_state(protection), floats)
     parts = [(block.entries, False) for block in source.spare_blocks()]
     for start in range(0, min(len(entries[0]), 2 * _TRIAL_ROWS), source.rows) if entries else ():
         parts.append(([x[start : start + source.rows] for x in entries or ()], True))
     rng, found = np.random.default_rng(0), dict[int, list[Any]]()
-    losses = answers.live(protection, answers.losses_of(protection, 0))
+    losses = live(protection, losses_of(protection, 0))
     for part, is_real in parts:
         old, new = (source.answer(part, weights) for weights in (source.teacher, False))
         for index, (loss, scores) in enumerate(zip(losses, new.scores, strict=True)):
@@ -252,7 +248,7 @@ def _moves(
             labels = Labels.predicted(loss, scores, np.ones(len(scores))).masked(new.masks[index])
             old_width = len(memory.counts[index]) if memory.counts else labels.width
             worth = transport_weights(
-                labels.classes(loss) >= old_width, LASTING_WEIGHT, memory.doubt
+                labels.classes(loss) >= old_width, LASTING_WEIGHT, memory.sample_gap
             )
             worth = worth if is_real else np.full_like(worth, trust)
             arrays = (old.inputs[index], new.inputs[index], worth)
@@ -334,7 +330,7 @@ def _distance(
     Positions have the class that the model gives them. With one class or none, the distance is
     over the spread of the real examples.
     """
-    head = int(protection.head_key())
+    head = protection.head_key()
     floats = sum(each[0].size for each in entries)
     count = int(np.clip(32 * len(np.unique(labels)), _TRIAL_ROWS // 2, 4 * _TRIAL_ROWS))
     count = max(min(count, _TRIAL_FLOATS // 16 // floats), 16)

@@ -6,18 +6,18 @@ from typing import Any
 
 import keras
 
-from keras_conceptor import _keras
+from keras_conceptor.backend import internals
 from keras_conceptor.copying import layers as copies
 from keras_conceptor.copying.layers import CannotCopy
 from keras_conceptor.protection import structure
-from keras_conceptor.protection.state import Protection
+from keras_conceptor.protection.protection import Protection
 
 
 def is_open_graph(layer: Any) -> bool:
     """Whether the model is made of its graph alone, so that another graph can take its place."""
     if isinstance(layer, keras.Sequential):
         return type(layer).__init__ is keras.Sequential.__init__
-    return structure.has_graph(layer) and _keras.takes_inputs_and_outputs(type(layer))
+    return structure.has_graph(layer) and internals.takes_inputs_and_outputs(type(layer))
 
 
 @dataclass
@@ -49,14 +49,14 @@ class Copier:
         if not is_open_graph(model) and len(structure.variables_of(copy)) < len(
             structure.variables_of(model)
         ):
-            if (protection := Protection.peek(model)) and protection.notes.inputs:
-                copy(keras.saving.deserialize_keras_object(protection.notes.inputs))
+            if (protection := Protection.peek(model)) and protection.state.inputs:
+                copy(protection.state.input_specs())
         self.prepare(model, copy)
         self._pair(model, copy)
-        for layer in (*_keras.all_layers(model), *self._pair_preprocessors()):
+        for layer in (*internals.all_layers(model), *self._pair_preprocessors()):
             if id(layer) in self.pairs:
                 copies.copy_values(*self.pairs[id(layer)])
-        _keras.list_adapters(copy)
+        internals.list_adapters(copy)
         return copy
 
     def _copy(self, layer: Any) -> Any:
@@ -91,9 +91,9 @@ class Copier:
         """Finds the copies of the layers inside layers, now that they are built."""
         self.pairs[id(old)] = (old, new)
         if id(old) in self._rebuilt:
-            inner = [self.pairs[id(x)] for x in _keras.sublayers(old) if id(x) in self.pairs]
+            inner = [self.pairs[id(x)] for x in internals.sublayers(old) if id(x) in self.pairs]
         else:
-            before, after = _keras.sublayers(old), _keras.sublayers(new)
+            before, after = internals.sublayers(old), internals.sublayers(new)
             # KerasHub keeps a preprocessor that was taken off, and makes some parts on first use.
             kinds = {type(each) for each in after}
             if len(before) > len(after) and type(old).__module__.startswith("keras_hub."):
@@ -114,7 +114,7 @@ class Copier:
             old, new = (getattr(each, "preprocessor", None) for each in pair)
             if isinstance(old, keras.Layer) and new is not None and id(old) not in self.pairs:
                 self._pair(old, new)
-                found += _keras.all_layers(old)
+                found += internals.all_layers(old)
         return found
 
     def _chain(self, operation: Any) -> list[Any]:
@@ -133,7 +133,7 @@ class Copier:
 
     def _graph_like(self, source: keras.Model) -> tuple[Any, ...]:
         """The layers of a Sequential model, or the inputs and outputs of a functional one."""
-        given = _keras.input_structure(source) if structure.has_graph(source) else []
+        given = internals.input_structure(source) if structure.has_graph(source) else []
         inputs = keras.tree.map_structure(_like_input, given)
         if isinstance(source, keras.Sequential):
             layers = [new for layer in source.layers for new in self._chain(layer)]
@@ -141,7 +141,7 @@ class Copier:
 
         pairs = zip(keras.tree.flatten(given), keras.tree.flatten(inputs), strict=True)
         tensors = {id(old): new for old, new in pairs}
-        for node in (node for node in _keras.nodes(source) if node.input_tensors):
+        for node in (node for node in internals.nodes(source) if node.input_tensors):
             args, kwargs = node.arguments.fill_in(tensors)
             chain = self._chain(node.operation)
             result = chain[0](*args, **kwargs) if chain else (*args, *kwargs.values())[0]
@@ -151,15 +151,15 @@ class Copier:
                 result = (layer(result[0]), *result[1:]) if is_tuple else layer(result)
             tensors.update(zip(map(id, node.outputs), keras.tree.flatten(result), strict=True))
         outputs = keras.tree.map_structure(
-            lambda old: tensors[id(old)], _keras.output_structure(source)
+            lambda old: tensors[id(old)], internals.output_structure(source)
         )
         return inputs, outputs
 
 
 def _operations(model: keras.Model) -> list[Any]:
-    return [node.operation for node in _keras.nodes(model) if node.input_tensors]
+    return [node.operation for node in internals.nodes(model) if node.input_tensors]
 
 
 def _like_input(tensor: keras.KerasTensor) -> keras.KerasTensor:
-    layer = _keras.producer(tensor)[0]
+    layer = internals.producer(tensor)[0]
     return type(layer).from_config(layer.get_config()).output

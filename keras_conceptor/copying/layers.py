@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor import _keras
+from keras_conceptor.backend import internals
+from keras_conceptor.backend.interception import all_of, intercept
 from keras_conceptor.layers.base import TaskLayer
-from keras_conceptor.sites.taps import all_of
 
 #: Gives the entries of a layer's config that its copy is to have otherwise.
 Changes = Callable[[keras.Layer], dict[str, Any]]
@@ -24,18 +24,20 @@ def through_configs(items: list[Any], changes: Changes) -> list[Any]:
     """Copies that share layers wherever the originals do. Their weights are new."""
     known: dict[str, Any] = {}
     managers = []
-    nested = (x for item in items if isinstance(item, keras.Layer) for x in _keras.all_layers(item))
+    nested = (
+        x for item in items if isinstance(item, keras.Layer) for x in internals.all_layers(item)
+    )
     for layer in {id(each): each for each in nested}.values():
         known |= _own_objects(layer)
         if isinstance(layer, keras.layers.Lambda):
-            managers.append(_keras.overriding(layer, "get_config", _by_reference(layer, known)))
+            managers.append(intercept(layer, "get_config", _by_reference(layer, known)))
         elif entries := changes(layer):
             config = {**layer.get_config(), **entries}
-            managers.append(_keras.overriding(layer, "get_config", config.copy))
+            managers.append(intercept(layer, "get_config", config.copy))
     try:
-        with all_of(managers), _keras.sharing_objects():
+        with all_of(managers), internals.sharing_objects():
             configs = list(map(keras.saving.serialize_keras_object, items))
-        with _keras.sharing_objects(), keras.saving.custom_object_scope(known):
+        with internals.sharing_objects(), keras.saving.custom_object_scope(known):
             return [_deserialize(config) for config in configs]
     except Exception as error:  # A user's `get_config` or constructor may fail in any way.
         raise CannotCopy(str(error).strip().split("\n")[0]) from error
@@ -45,10 +47,10 @@ def by_attributes(
     layer: keras.Layer, copy: Callable[[keras.Layer], keras.Layer], *graph: Any
 ) -> keras.Layer:
     """For a layer with no config: a new one with the same attributes, and copies of its parts."""
-    new, attributes = _keras.new_instance(layer, *graph)
+    new, attributes = internals.new_instance(layer, *graph)
     weights = {}
-    for weight in _keras.own_weights(layer):
-        is_parameter = any(weight is each for each in _keras.parameters(layer))
+    for weight in internals.own_weights(layer):
+        is_parameter = any(weight is each for each in internals.parameters(layer))
         weights[id(weight)] = new.add_weight(
             shape=weight.shape, dtype=weight.dtype, trainable=is_parameter, name=weight.name
         )
@@ -77,7 +79,7 @@ def copy_values(old: keras.Layer, new: keras.Layer) -> None:
     new.trainable = old.trainable
     if getattr(old, "lora_enabled", False) and not new.lora_enabled:
         new.enable_lora(old.lora_rank, old.lora_alpha)
-    before, after = _keras.own_weights(old), _keras.own_weights(new)
+    before, after = internals.own_weights(old), internals.own_weights(new)
     if isinstance(old, TaskLayer) or type(old).__name__ in ("StringLookup", "IntegerLookup"):
         before = after = []
     if [each.shape for each in before] != [each.shape for each in after]:
@@ -87,7 +89,7 @@ def copy_values(old: keras.Layer, new: keras.Layer) -> None:
         target.trainable = source.trainable
     for name, value in vars(old).items():  # A function comes out of a config without its globals.
         if isinstance(value, types.FunctionType) and value.__name__ == "<lambda>":
-            _keras.set_untracked(new, name, value)
+            internals.set_untracked(new, name, value)
     if isinstance(old, keras.layers.Normalization):
         new.finalize_state()
     elif hasattr(old, "save_assets") and not isinstance(old, keras.layers.TextVectorization):
@@ -117,7 +119,7 @@ def _by_reference(
 ) -> Callable[[], dict[str, Any]]:
     """A config that names the `Lambda`'s very functions, which so keep their globals."""
     entries = {"function": layer.function, "mask": layer.mask}
-    entries["output_shape"] = _keras.lambda_shape(layer)
+    entries["output_shape"] = internals.lambda_shape(layer)
     config = {
         **keras.Layer.get_config(layer),
         "name": layer.name,

@@ -2,20 +2,47 @@
 
 import random
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import keras
 import numpy as np
 
-from keras_conceptor import _keras
-from keras_conceptor.memory import records
-from keras_conceptor.memory.holder import Holder
-from keras_conceptor.memory.progress import Ledger, Progress
-from keras_conceptor.memory.records import State
+from keras_conceptor.backend import internals
+from keras_conceptor.state import guard, legacy, records
+from keras_conceptor.state.matrix_site import DEFAULT_BUDGET_MB
+from keras_conceptor.state.progress import Progress
+from keras_conceptor.state.records import Arrays, Record
+
+#: The prefix of the keys that are about the whole model, in the layer that carries those.
+MODEL = "model."
+_NOT_ADOPTED = (
+    "This state tree holds tasks, which a plain Keras model cannot take by itself. Call "
+    "`keras_conceptor.begin_task(model)`, and then `set_state_tree` again."
+)
 
 
-class TaskLayer(Holder, keras.Layer):
-    """A layer that knows the model's tasks, through the `Ledger` that the model's parts share."""
+class Root(Protocol):
+    """A protected model that is being saved or loaded, as its layers see it."""
+
+    def holds(self, layer: keras.Layer) -> bool: ...
+
+    def outgoing(self, layer: keras.Layer) -> Arrays: ...
+
+    def incoming(self, layer: keras.Layer, arrays: Arrays) -> None: ...
+
+
+def announce(root: Root, store: Any) -> None:
+    """Keras shows one store to the model and then to each layer, so that carries the word."""
+    vars(store).setdefault("conceptor_roots", []).append(root)
+
+
+def root_of(layer: keras.Layer, store: Any) -> Root | None:
+    roots = getattr(store, "conceptor_roots", ())
+    return next((root for root in roots if root.holds(layer)), None)
+
+
+class TaskLayer(keras.Layer):
+    """A layer that knows the model's tasks, and has state that is not variables."""
 
     #: Properties that cost a decomposition. Keras and TensorFlow read all of `dir()` to save.
     _costly: tuple[str, ...] = ()
@@ -23,14 +50,17 @@ class TaskLayer(Holder, keras.Layer):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.supports_masking = True
-        self.ledger, self._seed = Ledger(), random.randrange(2**30)
+        self.progress, self.usage, self._seed = Progress(), guard.Usage(), random.randrange(2**30)
+        internals.set_untracked(self, "_record", Record(self, self.outgoing, self.incoming))
+        # Keras would skip the tasks in a state tree without a word, and load the weights alone.
+        tripwire = keras.Variable(
+            0.0, trainable=False, aggregation="only_first_replica", name="conceptor_tripwire"
+        )
+        internals.refuse_arrays(tripwire, f"{Record.name}/paths", _NOT_ADOPTED)
+        internals.set_untracked(self, "_tripwire", lambda: tripwire)
 
     def __dir__(self) -> list[str]:
         return [name for name in super().__dir__() if name not in self._costly]
-
-    @property
-    def progress(self) -> Progress:
-        return self.ledger.progress
 
     def follow_progress(self) -> None:
         """Called when the open or the selected task has changed."""
@@ -40,35 +70,46 @@ class TaskLayer(Holder, keras.Layer):
         return np.random.default_rng([self._seed, self.progress.finished, *purpose])
 
     @property
-    def weights(self) -> list[Any]:
-        self.dispatch.intercept("set_weights")
-        return [*super().weights, self.record(_keras.model_calling("weights"))]
+    def weights(self) -> list[keras.Variable | Record]:
+        return [*super().weights, self._record]
 
     @property
     def variables(self) -> list[keras.Variable]:
-        self.dispatch.intercept("get_state_tree", "set_state_tree")
-        return super().variables
+        return [*super().variables, self._tripwire()]
 
-    def get_state(self) -> State:
+    def get_state(self) -> Arrays:
         return {**self.progress.get_state(), "seed": np.array(self._seed)}
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        self.ledger.progress, self._seed = Progress.from_state(state), int(state["seed"])
+        self.progress, self._seed = Progress.from_state(state), int(state["seed"])
 
-    def receive(self, state: State) -> None:
-        # In format version 1, new heads could lag behind the trunk that was read before them.
-        if self.progress.finished > state["progress"][0]:
-            state = {**state, **self.progress.get_state()}
-        self.set_state(state)
+    def outgoing(self) -> Arrays:
+        """What a file holds of the layer."""
+        arrays = self.get_state() | records.under(MODEL, self.usage.held or {})
+        return arrays | {"format_version": np.array(records.FORMAT_VERSION)}
+
+    def upgraded(self, arrays: Arrays) -> Arrays:
+        if "format_version" not in arrays:
+            raise ValueError(f"The file holds no state for the layer '{self.name}'.")
+        records.check_version(arrays["format_version"], f"Layer '{self.name}'")
+        return legacy.upgrade_layer(arrays, getattr(self, "budget_mb", None) or DEFAULT_BUDGET_MB)
+
+    def incoming(self, arrays: Arrays) -> None:
+        """In a plain Keras model, which takes up its tasks at the library's next call."""
+        arrays = self.upgraded(arrays)
+        self.set_state(arrays)
+        self.usage.is_waiting = bool(self.progress.finished or self.progress.pretrained)
+        self.usage.is_applied = False
+        if self.usage.is_waiting:
+            self.usage.held = records.part(MODEL, arrays) or self.usage.held
 
     def save_own_variables(self, store: Any) -> None:
-        records.write_store(store, self.outgoing())
+        root = root_of(self, store)
+        records.write_store(store, self.outgoing() if root is None else root.outgoing(self))
 
     def load_own_variables(self, store: Any) -> None:
-        state = records.read_store(store)
-        if "format_version" not in state:
-            raise ValueError(f"The file holds no state for the layer '{self.name}'.")
-        self.incoming(None, state)
+        root, arrays = root_of(self, store), records.read_store(store)
+        self.incoming(arrays) if root is None else root.incoming(self, arrays)
 
     def require_shape(self, state: Mapping[str, np.ndarray], key: str, shape: Any) -> np.ndarray:
         if (found := state[key].shape if key in state else "nothing") != tuple(shape):
@@ -83,6 +124,6 @@ class TaskLayer(Holder, keras.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        config = {key: value for key, value in config.items() if key != "task_names"}
+        config = legacy.upgrade_config(config)
         records.check_version(config.pop("format_version", 1), f"Layer '{config.get('name')}'")
         return cls(**config)

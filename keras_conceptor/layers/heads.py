@@ -7,11 +7,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_conceptor import _checks, _keras
-from keras_conceptor._keras import Tensor
+from keras_conceptor import _checks
+from keras_conceptor.backend import internals
+from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.layers.base import TaskLayer
-from keras_conceptor.memory import guard
-from keras_conceptor.memory.records import State
+from keras_conceptor.state import guard
+from keras_conceptor.state.records import Arrays
 
 
 @keras.saving.register_keras_serializable("keras_conceptor")
@@ -45,8 +46,8 @@ class TaskHeads(TaskLayer):
         self.rate_factor = _checks.number("rate_factor", rate_factor, positive=True)
         # The widths to build: the open head, the shown head, then each finished one. A task that
         # a trunk finished before it got these heads has width 0.
-        _keras.set_untracked(self, "_widths", (self.units, self.units))
-        _keras.set_untracked(self, "_finished", [])
+        internals.set_untracked(self, "_widths", (self.units, self.units))
+        internals.set_untracked(self, "_finished", [])
 
     def build(self, input_shape: Any) -> None:
         self._input_dim = input_shape[-1]
@@ -58,7 +59,7 @@ class TaskHeads(TaskLayer):
             self._store(task, np.zeros((self._input_dim + 1, width)))
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        self.ledger.inferring = training is False
+        self.usage.inferring = training is False
         if training:
             kernel, bias = self.kernel, self.bias
         elif self.shown_bias.shape != self.bias.shape:
@@ -118,7 +119,7 @@ class TaskHeads(TaskLayer):
         if task < self.progress.finished:
             matrix = self.head(task)
         elif not self.built:
-            _keras.set_untracked(self, "_widths", (units or self.units,) * 2)
+            internals.set_untracked(self, "_widths", (units or self.units,) * 2)
             return
         else:
             width = units or self.units
@@ -149,7 +150,7 @@ class TaskHeads(TaskLayer):
         self.input_spec = keras.InputSpec(min_ndim=2, axes={-1: self._input_dim})
         self._resize(self.kernel, self.bias, width)
 
-    def get_state(self) -> State:
+    def get_state(self) -> Arrays:
         if not self.built:
             return super().get_state()
         finished = {f"head_{task}": head for task, head in enumerate(self._finished)}
@@ -179,7 +180,7 @@ class TaskHeads(TaskLayer):
         widths = config.pop("widths", None)
         layer = super().from_config(config)
         if widths:
-            _keras.set_untracked(layer, "_widths", tuple(widths))
+            internals.set_untracked(layer, "_widths", tuple(widths))
         return layer
 
     def _store(self, task: int, matrix: np.ndarray) -> None:
@@ -210,4 +211,4 @@ class TaskHeads(TaskLayer):
         for old, shape in ((kernel, (self._input_dim, width)), (bias, (width,))):
             if tuple(old.shape) != shape:
                 new = keras.Variable(np.zeros(shape), dtype=old.dtype, name=old.name)
-                _keras.replace_weight(self, old, new)
+                internals.replace_weight(self, old, new)

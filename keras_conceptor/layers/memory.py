@@ -6,16 +6,16 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor import _checks, _keras
-from keras_conceptor import sites as adapters
-from keras_conceptor._keras import Tensor
+from keras_conceptor import _checks, adapters
+from keras_conceptor.adapters.blocks import Block
 from keras_conceptor.algebra import Conceptor
+from keras_conceptor.backend import internals
+from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.layers.base import TaskLayer
-from keras_conceptor.memory import guard, records
-from keras_conceptor.memory.matrix import DEFAULT_BUDGET_MB, MatrixSite
-from keras_conceptor.memory.records import State
 from keras_conceptor.methods import Method
-from keras_conceptor.sites.blocks import Block
+from keras_conceptor.state import guard, records
+from keras_conceptor.state.matrix_site import DEFAULT_BUDGET_MB, MatrixSite
+from keras_conceptor.state.records import Arrays
 
 _MAX_DENSE_CONCEPTOR = 8192
 
@@ -56,8 +56,8 @@ class ConceptorMemory(TaskLayer):
         self.aperture = _checks.number("aperture", aperture, positive=True)
         self.budget_mb = _checks.optional_size("budget_mb", budget_mb)
         self.output_name = output_name
-        _keras.set_untracked(self, "sites", [])
-        _keras.set_untracked(self, "_source", lambda: None)
+        internals.set_untracked(self, "sites", [])
+        internals.set_untracked(self, "_source", lambda: None)
 
     sites: list[MatrixSite]
 
@@ -97,7 +97,7 @@ class ConceptorMemory(TaskLayer):
         return [*super().variables, *(each for site in self.sites for each in site.variables)]
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        self.ledger.inferring = training is False
+        self.usage.inferring = training is False
         return inputs
 
     def compute_output_spec(self, inputs: keras.KerasTensor, **kwargs: Any) -> keras.KerasTensor:
@@ -106,7 +106,7 @@ class ConceptorMemory(TaskLayer):
     def compute_output_shape(self, input_shape: Any) -> Any:
         return input_shape
 
-    def get_state(self) -> State:
+    def get_state(self) -> Arrays:
         state = super().get_state()
         for index, site in enumerate(self.sites):
             state |= records.under(f"{index}_", site.get_state())
@@ -115,6 +115,7 @@ class ConceptorMemory(TaskLayer):
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
         super().set_state(state)
         for index, site in enumerate(self.sites):
+            site.progress = self.progress
             site.set_state(records.part(f"{index}_", state))
             if self.progress.open is not None:
                 site.refresh()  # A loop of the user's own may go on at once.
@@ -140,10 +141,10 @@ class ConceptorMemory(TaskLayer):
 
     def _find_block(self, tensor: keras.KerasTensor) -> None:
         followers: list[Any] = []
-        layer, inputs = _keras.producer(tensor)
+        layer, inputs = internals.producer(tensor)
         while len(inputs) == 1 and _may_follow(layer):
             followers.insert(0, layer)
-            layer, inputs = _keras.producer(inputs[0])
+            layer, inputs = internals.producer(inputs[0])
         if layer is None or layer is self.protected_layer():
             return
         where = f"ConceptorMemory '{self.name}' follows '{layer.name}'"
@@ -168,11 +169,11 @@ class ConceptorMemory(TaskLayer):
             sites.append(
                 MatrixSite(block, method, seed + len(sites), self.aperture, self.budget_mb)
             )
-            sites[-1].memory, sites[-1].ledger = self, self.ledger
+            sites[-1].memory, sites[-1].progress, sites[-1].usage = self, self.progress, self.usage
             sites[-1].require_room()
-        _keras.set_untracked(self, "sites", sites)
+        internals.set_untracked(self, "sites", sites)
         # Behind a function, or Keras would save the layer a second time as part of this one.
-        _keras.set_untracked(self, "_source", lambda: layer)
+        internals.set_untracked(self, "_source", lambda: layer)
 
 
 def _may_follow(layer: Any) -> bool:

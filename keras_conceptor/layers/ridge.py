@@ -7,11 +7,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_conceptor import _checks, _keras
-from keras_conceptor._keras import Tensor
+from keras_conceptor import _checks
 from keras_conceptor.algebra import Conceptor, ridge
+from keras_conceptor.backend import internals
+from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.layers.base import TaskLayer
-from keras_conceptor.memory.records import State
+from keras_conceptor.state.records import Arrays
 
 # Adding to the Gram matrix costs a pass over it, so an encoder's small batches wait for this many.
 _ROWS_AT_ONCE = 1024
@@ -42,7 +43,7 @@ class RidgeHead(TaskLayer):
     """
 
     _costly = ("conceptor",)
-    _sums: State
+    _sums: Arrays
 
     def __init__(
         self,
@@ -79,16 +80,16 @@ class RidgeHead(TaskLayer):
         sums["last_cross"] = sums["cross"] + np.nan
         if self.l2 == "auto":
             sums["chosen_l2"] = np.ones(())
-        _keras.set_untracked(self, "_sums", sums)
+        internals.set_untracked(self, "_sums", sums)
 
     def require_room(self, dim: int, units: int) -> None:
         copies = 7 if self.l2 == "auto" else 4  # An eigendecomposition takes three more.
         size = copies * 8 * (dim + 1) * (dim + 1 + units)
         _checks.room(self.name, size, "Give it fewer features, or fewer `units`.")
 
-    def call(self, inputs: Tensor) -> Tensor:
-        if (model := _keras.model_calling("fit")) is not None:
-            refuse_fit(model)  # A plain Keras model has no other way to find out.
+    def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        if training and not self.usage.managed:  # A plain Keras model's `fit`.
+            raise ValueError(_not_trained(self))
         if self.random_features:
             inputs = ops.relu(ops.matmul(inputs, self.projection))
         return ops.matmul(inputs, self.kernel) + self.bias
@@ -108,13 +109,13 @@ class RidgeHead(TaskLayer):
         """The `C` of `W_L2 = W C`. Its last coordinate is the bias's."""
         return Conceptor.from_correlation(self._sums["gram"], self.chosen_l2**-0.5)
 
-    def empty_sums(self) -> State:
+    def empty_sums(self) -> Arrays:
         dim = self.kernel.shape[0] + 1
         sums = {"gram": np.zeros((dim, dim)), "cross": np.zeros((dim, self.units))}
         more = ("squared_targets", "squared_weights") if self.l2 == "auto" else ()
         return sums | {key: np.zeros(()) for key in more}
 
-    def sums(self, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> State:
+    def sums(self, inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> Arrays:
         if self.random_features:
             inputs = np.maximum(inputs @ np.array(self.projection, np.float64), 0)
         root = np.sqrt(weights, dtype=np.float64)[:, None]
@@ -171,14 +172,14 @@ class RidgeHead(TaskLayer):
             )
         return (y == np.arange(self.units)).astype(np.float64)
 
-    def get_state(self) -> State:
+    def get_state(self) -> Arrays:
         if not self.built:
             return super().get_state()
-        weights = {each.name: np.array(each) for each in _keras.own_weights(self)}
+        weights = {each.name: np.array(each) for each in internals.own_weights(self)}
         return {**super().get_state(), **weights, **self._sums}
 
-    def outgoing(self, model: keras.Model | None = None) -> State:
-        state = super().outgoing(model)
+    def outgoing(self) -> Arrays:
+        state = super().outgoing()
         if self.built and self.random_features:  # It is most of the file, and symmetric.
             state["gram_triangle"] = state.pop("gram")[self._lower()]
         return state
@@ -191,7 +192,7 @@ class RidgeHead(TaskLayer):
                 gram[lower] = gram.T[lower] = triangle
                 state = {**state, "gram": gram}
             sums = {k: self.require_shape(state, k, each.shape) for k, each in self._sums.items()}
-            weights = _keras.own_weights(self)
+            weights = internals.own_weights(self)
             values = [self.require_shape(state, each.name, each.shape) for each in weights]
             self._sums.update(sums)
             for weight, value in zip(weights, values, strict=True):
@@ -214,7 +215,7 @@ class RidgeSums:
         if sum(len(each[0]) for each in self.waiting) >= _ROWS_AT_ONCE:
             self.total()
 
-    def total(self) -> State:
+    def total(self) -> Arrays:
         if self.waiting:
             arrays, self.waiting = map(np.concatenate, zip(*self.waiting, strict=True)), []
             for key, value in self.head.sums(*arrays).items():
@@ -224,14 +225,14 @@ class RidgeSums:
 
 def final_heads(model: keras.Model) -> list[RidgeHead]:
     """The heads that give the model's outputs; none if anything in it is there to be trained."""
-    if not _keras.nodes(model):
-        heads = [x for x in _keras.all_layers(model) if isinstance(x, RidgeHead)]
+    if not internals.nodes(model):
+        heads = [x for x in internals.all_layers(model) if isinstance(x, RidgeHead)]
         return [] if model.trainable_variables or not model.built else heads
     heads = []
     for output in model.outputs:
-        layer, inputs = _keras.producer(output)
+        layer, inputs = internals.producer(output)
         while len(inputs) == 1 and not _has_weights(layer):
-            layer, inputs = _keras.producer(inputs[0])
+            layer, inputs = internals.producer(inputs[0])
         found = final_heads(layer) if isinstance(layer, keras.Model) else [layer]
         if not (found and isinstance(found[0], RidgeHead)):
             return []
@@ -240,14 +241,18 @@ def final_heads(model: keras.Model) -> list[RidgeHead]:
 
 
 def _has_weights(operation: Any) -> bool:
-    layers = _keras.all_layers(operation) if isinstance(operation, keras.Layer) else []
-    return any(map(_keras.own_weights, layers))
+    layers = internals.all_layers(operation) if isinstance(operation, keras.Layer) else []
+    return any(map(internals.own_weights, layers))
 
 
 def refuse_fit(model: keras.Model) -> None:
     """`fit` would teach such heads nothing, and could only move features that must stay."""
     if heads := final_heads(model):
-        raise ValueError(
-            f"Model '{model.name}' ends in the RidgeHead '{heads[0].name}', which is solved, not "
-            "trained. In place of `fit`, call `keras_conceptor.consolidate(model, x, y)`."
-        )
+        raise ValueError(_not_trained(heads[0]))
+
+
+def _not_trained(head: RidgeHead) -> str:
+    return (
+        f"The RidgeHead '{head.name}' is solved, not trained. In place of `fit`, call "
+        "`keras_conceptor.consolidate(model, x, y)`."
+    )

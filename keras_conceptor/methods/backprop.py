@@ -1,15 +1,19 @@
 """He and Jaeger's earlier method, which the paper compares with."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_conceptor._keras import Tensor
 from keras_conceptor.algebra.moments import Moment
-from keras_conceptor.memory.matrix import MatrixSite
+from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.methods import base
+
+if TYPE_CHECKING:
+    from keras_conceptor.state.matrix_site import MatrixSite
 
 
 @keras.saving.register_keras_serializable("keras_conceptor")

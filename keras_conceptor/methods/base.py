@@ -1,16 +1,20 @@
 """What all methods share."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 from keras import ops
 
 from keras_conceptor import _checks
-from keras_conceptor._keras import Tensor
 from keras_conceptor.algebra.moments import Layout, Moment
-from keras_conceptor.memory.matrix import MatrixSite
+from keras_conceptor.backend.internals import Tensor
+
+if TYPE_CHECKING:
+    from keras_conceptor.state.matrix_site import MatrixSite
 
 Shapes = dict[str, tuple[int, ...]]
 Arrays = dict[str, np.ndarray]
@@ -38,6 +42,8 @@ class Method(keras.regularizers.Regularizer):
     #: Whether its penalty is in the units of the loss. If so it also covers weights that are not
     #: matrices, and the whole model's outputs; if not, those weights freeze.
     weighs_by_loss = False
+    #: How much old tasks count against the new one.
+    gamma = 0.0
 
     def __init__(self, l2: float, increment_regularizer: Any = None) -> None:
         self.l2 = _checks.number("l2", l2)

@@ -1,16 +1,21 @@
 """The paper's method."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_conceptor import _checks, _keras
-from keras_conceptor._keras import Tensor
+from keras_conceptor import _checks
 from keras_conceptor.algebra.moments import Moment
-from keras_conceptor.memory.matrix import MatrixSite
+from keras_conceptor.backend import internals
+from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.methods import base
+
+if TYPE_CHECKING:
+    from keras_conceptor.state.matrix_site import MatrixSite
 
 
 @keras.saving.register_keras_serializable("keras_conceptor")
@@ -61,7 +66,9 @@ class ConceptorRegularizer(base.Method):
     def probes(self, site: MatrixSite) -> Tensor:
         """The probes of the coming step, without their bias coordinate."""
         shape = (*site.linear.groups, self.num_probes, site.linear.input_dim)
-        return _keras.noise(keras.random.normal, shape, site.clock, dtype=site.frozen_kernel.dtype)
+        return internals.noise(
+            keras.random.normal, shape, site.clock, dtype=site.frozen_kernel.dtype
+        )
 
     def interference(self, site: MatrixSite, kernel: Tensor) -> Tensor:
         if not self.gamma:

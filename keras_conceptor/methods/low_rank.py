@@ -4,13 +4,19 @@ With the increment `D + U V`, where `D` does not train, `tr(ΔWᵀ A ΔW G)` is 
 that is linear in `U V`, and `tr(UᵀAU · VGVᵀ)`. A bias is one more column of `U` and row of `V`.
 """
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import numpy as np
 from keras import ops
 
-from keras_conceptor._keras import Tensor
 from keras_conceptor.algebra.moments import Factored
-from keras_conceptor.memory.matrix import MatrixSite
+from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.methods import base
+
+if TYPE_CHECKING:
+    from keras_conceptor.state.matrix_site import MatrixSite
 
 
 def applies(site: MatrixSite) -> bool:

@@ -1,19 +1,22 @@
 """The recommended method: probes shaped like old inputs, changes weighed by the old loss."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 from keras import ops
 
 from keras_conceptor import _checks, backend
-from keras_conceptor._keras import Tensor
 from keras_conceptor.algebra import features
 from keras_conceptor.algebra.moments import Factored, Moment
-from keras_conceptor.memory import gauge
-from keras_conceptor.memory.matrix import MatrixSite
-from keras_conceptor.methods import base, low_rank
+from keras_conceptor.backend.internals import Tensor
+from keras_conceptor.methods import base, gauge, low_rank
+
+if TYPE_CHECKING:
+    from keras_conceptor.state.matrix_site import MatrixSite
 
 # The step keeps this many directions of the curvature exactly, and the rest as a diagonal.
 CURVATURE_RANK = 128
@@ -142,7 +145,7 @@ class TwoSidedRegularizer(base.Method):
         if not self.gamma:
             return 0.0
         cost = low_rank.cost(site) if "fixed_cost" in site.cache else self._cost(site, kernel)
-        return self.gamma * site.scale() * cost
+        return self.gamma * cost
 
     def _cost(self, site: MatrixSite, kernel: Tensor) -> Tensor:
         cache = site.cached()

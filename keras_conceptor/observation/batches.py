@@ -11,8 +11,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor import _keras
-from keras_conceptor.observation import language, sizes
+from keras_conceptor.backend import internals
+from keras_conceptor.observation import language, losses, sizes
 from keras_conceptor.protection import structure
 
 
@@ -90,7 +90,7 @@ class Source:
         if self._weights_for_labels:
             y, weights = weights, None
         with _undistributed():
-            adapter = _keras.data_adapter(x, y, weights, batch_size)
+            adapter = internals.data_adapter(x, y, weights, batch_size)
         if hasattr(keras.tree.flatten(x)[0], "shape"):
             self.size = min(keras.tree.flatten(x)[0].shape[0], (steps or 2**62) * batch_size)
         self._batches = _one_epoch(adapter, steps)
@@ -113,7 +113,7 @@ class Source:
             yield Batch.join(pending)
 
     def _read(self, item: Any) -> Batch:
-        parts = keras.utils.unpack_x_y_sample_weight(item)
+        parts = unpacked(self.model, item).parts
         if self._weights_for_labels:
             parts = (parts[0], None, parts[1])
         if hasattr(self.model, "preprocess_samples"):  # A KerasHub task.
@@ -130,11 +130,29 @@ class Source:
         return batch if weights is None else batch[batch.row_weights > 0]
 
 
+def unpacked(model: keras.Model, item: Any) -> Batch:
+    """One batch of a dataset. A step of the model's own may take all of it as inputs."""
+    is_flat = isinstance(item, tuple | list) and not any(map(keras.tree.is_nested, item))
+    if is_flat and len(item) > 1 and losses.has_own_step(model):
+        if len(item) == _input_count(model):
+            return Batch(item)
+    return Batch(*keras.utils.unpack_x_y_sample_weight(item))
+
+
+def _input_count(model: keras.Model) -> int:
+    """By its graph, by what it was built on, or else by the first model in it that has a graph."""
+    shapes = (model.get_build_config() or {}).get("input_shape") if model.built else None
+    if shapes and not structure.has_graph(model):
+        return len(shapes) if keras.tree.is_nested(next(iter(shapes))) else 1
+    graphs = filter(structure.has_graph, structure.layers_of(model, keras.Model))
+    return next((len(graph.inputs) for graph in graphs), 1)
+
+
 def shaped(model: keras.Model, x: Any) -> Any:
     """In the structure and rank of the model's inputs, if it has a graph."""
     if not structure.has_graph(model):
         return x
-    wanted = _keras.input_structure(model)
+    wanted = internals.input_structure(model)
     specs, parts = keras.tree.flatten(wanted), keras.tree.flatten(x)
     names = [spec.name for spec in specs]
     if isinstance(wanted, dict):  # The order in which Keras flattens it.

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_conceptor import _keras
-from keras_conceptor._keras import Tensor
-from keras_conceptor.observation.losses import OutputLoss
+from keras_conceptor.backend import internals
+from keras_conceptor.backend.internals import Tensor
+from keras_conceptor.state.output_loss import OutputLoss
 
 # A classifier that has learned its data by heart has no curvature left, though its loss climbs
 # steeply a little further out. Softened probabilities see that far, and the floor holds beyond.
@@ -20,7 +20,7 @@ FLOOR = 0.01
 
 def scores(loss: OutputLoss, output: Tensor, logits: Tensor | None = None) -> Tensor:
     """Logits, or else the real numbers, in float32 with the classes last."""
-    logits = _keras.logits_of(output) if logits is None else logits
+    logits = internals.logits_of(output) if logits is None else logits
     values = ops.cast(logits if loss.squashed and logits is not None else output, "float32")
     if loss.squashed and logits is None:
         rest = ops.log(ops.maximum(1 - values, 1e-30)) if loss.family == "sigmoid" else 0.0
@@ -39,9 +39,9 @@ def pull(loss: OutputLoss, output: Tensor, weights: Tensor, seed: Tensor, mock: 
         seed: A pair of integers.
         mock: If above 0, the gradient is that of another task on the same inputs instead.
     """
-    mask, values = _keras.mask_of(output), scores(loss, output)
+    mask, values = internals.mask_of(output), scores(loss, output)
     # Signs, not normal noise: the same covariance with less spread, and none for one output.
-    uniform = _keras.noise(keras.random.uniform, (2, *ops.shape(values)), seed)
+    uniform = internals.noise(keras.random.uniform, (2, *ops.shape(values)), seed)
     signs = ops.cast(uniform < 0.5, "float32") * 2 - 1
     vector, answer = signs[0], values
     if loss.family == "softmax":

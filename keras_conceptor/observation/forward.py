@@ -3,19 +3,21 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import keras
 import numpy as np
 
-from keras_conceptor import _keras, backend
-from keras_conceptor._keras import Tensor
+from keras_conceptor import backend
+from keras_conceptor.adapters import wrappers
+from keras_conceptor.backend import internals
+from keras_conceptor.backend.interception import all_of, intercept
+from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.observation import batches, language, losses, sizes
 from keras_conceptor.protection import structure
-from keras_conceptor.protection.state import Protection
-from keras_conceptor.sites import wrappers
-from keras_conceptor.sites.taps import all_of
+from keras_conceptor.protection.protection import Protection
+from keras_conceptor.state.output_loss import OutputLoss
 
 # Batches are as large as leaves this many numbers in flight, up to the limit.
 _FLOATS_PER_BATCH, _MAX_BATCH = 2**24, 1024
@@ -28,7 +30,7 @@ def batch_size(model: keras.Model) -> int:
     if not structure.has_graph(model):
         return 128
     graphs = structure.layers_of(model, keras.Model)
-    tensors = (t for graph in graphs for node in _keras.nodes(graph) for t in node.outputs)
+    tensors = (t for graph in graphs for node in internals.nodes(graph) for t in node.outputs)
     floats = sum(math.prod(size or 128 for size in tensor.shape[1:]) for tensor in tensors)
     fitting = 2 ** int(np.log2(max(_FLOATS_PER_BATCH / floats, 1)))
     return model.inputs[0].shape[0] or int(np.clip(fitting, 8, _MAX_BATCH))
@@ -70,7 +72,7 @@ class Answers:
     logits: list[np.ndarray | None]
     mask: np.ndarray | None = None
 
-    def scores(self, index: int, loss: losses.OutputLoss) -> np.ndarray:
+    def scores(self, index: int, loss: OutputLoss) -> np.ndarray:
         """As `curvature.scores`, in NumPy."""
         values, logits = keras.tree.flatten(self.outputs)[index], self.logits[index]
         values = (logits if loss.squashed and logits is not None else values).astype(np.float32)
@@ -79,7 +81,7 @@ class Answers:
             values = np.log(np.maximum(values, 1e-30)) - rest
         return values[:, None] if values.ndim == 1 else np.moveaxis(values, loss.axis, -1)
 
-    def unpadded(self, index: int, loss: losses.OutputLoss, batch: batches.Batch) -> np.ndarray:
+    def unpadded(self, index: int, loss: OutputLoss, batch: batches.Batch) -> np.ndarray:
         """The `scores` of that batch; a language model's at its real positions, as one list."""
         scores = self.scores(index, loss)
         if not loss.of_words:
@@ -91,7 +93,14 @@ class Answers:
             real &= y.reshape(real.shape) != loss.ignored
         return scores[real]
 
-    def read_losses(self, model: keras.Model, spreads: Any = None) -> list[losses.OutputLoss]:
+    def read_losses(
+        self,
+        model: keras.Model,
+        earlier: Sequence[OutputLoss] = (),
+        spreads: Sequence[float | None] = (),
+    ) -> list[OutputLoss]:
+        """Real numbers keep the spread that they had `earlier`, unless `spreads` gives one."""
+        spreads = spreads or [x.spread if x.family == "other" else None for x in earlier]
         squashed = [each is not None for each in self.logits]
         found = losses.read(model, self.outputs, squashed, spreads or [None] * len(squashed))
         shapes = [each.shape[1:] for each in batches.arrays(self.outputs)]
@@ -109,8 +118,8 @@ def answers(
         outputs = protection.model(x, training=False)
         flat = keras.tree.flatten(outputs)
         is_sequence = len(flat) == 1 and len(flat[0].shape) == 3
-        mask = _keras.mask_of(flat[0]) if is_sequence else None
-        return outputs, list(map(_keras.logits_of, flat)), mask
+        mask = internals.mask_of(flat[0]) if is_sequence else None
+        return outputs, list(map(internals.logits_of, flat)), mask
 
     return Answers(*evaluate(protection, "answers", None, run, x, changes, size))
 
@@ -130,7 +139,7 @@ def evaluate(
 
     def stateless(values: list[Tensor], x: Any) -> Any:
         scope = keras.StatelessScope(list(zip(weights, values, strict=True)))
-        uncached = _keras.uncached_normalizations(model)
+        uncached = internals.uncached_normalizations(model)
         with scope, uncached, managed(protection), wrappers.in_view(model), uncounted(metrics):
             return run(x)
 
@@ -149,14 +158,14 @@ def evaluate(
 
 def state_of(model: keras.Model) -> list[keras.Variable]:
     """All that a call of the model reads."""
-    return [*structure.variables_of(model), *_keras.seed_states(model)]
+    return [*structure.variables_of(model), *internals.seed_states(model)]
 
 
 def uncounted(metrics: list[keras.Metric]) -> contextlib.AbstractContextManager[None]:
     """Within the block, these metrics take no notice of what they are shown."""
     unique = {id(metric): metric for metric in metrics}.values()
-    return all_of([_keras.overriding(x, "update_state", lambda *_, **__: None) for x in unique])
+    return all_of([intercept(x, "update_state", lambda *_, **__: None) for x in unique])
 
 
 def managed(protection: Protection) -> contextlib.AbstractContextManager[None]:
-    return _keras.overriding(protection.ledger, "managed", True)
+    return intercept(protection.usage, "managed", True)

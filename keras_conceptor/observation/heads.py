@@ -9,43 +9,11 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import layers, ops
+from keras import ops
 
-from keras_conceptor import _keras
-from keras_conceptor._keras import Tensor
-from keras_conceptor.observation.losses import OutputLoss
-from keras_conceptor.protection import structure
-
-#: A layer of more inputs or outputs than this is not refitted: the work grows with their square.
-MAX_WIDTH = 4096
-_LINEAR = (layers.Dense, layers.Conv1D, layers.Conv2D, layers.Conv3D)
-
-
-def output_layers(model: keras.Model) -> list[keras.Layer | None]:
-    """For each output in turn, the protected `Dense` or 1×1 convolution that is last before it."""
-    if not structure.has_graph(model):
-        return [_last_in(model)]
-    found = []
-    for output in model.outputs:
-        layer, inputs = _keras.producer(output)
-        while len(inputs) == 1 and not (
-            isinstance(layer, keras.Layer) and structure.variables_of(layer)
-        ):
-            layer, inputs = _keras.producer(inputs[0])
-        found.append(_last_in(layer) if isinstance(layer, keras.Layer) else None)
-    return found
-
-
-def _last_in(owner: keras.Layer) -> keras.Layer | None:
-    for site in structure.matrices_of(owner)[-1:]:
-        layer, linear = site.layer, site.linear
-        if isinstance(layer, _LINEAR) and not (linear.adapter or linear.groups):
-            if (
-                linear.input_dim == linear.kernel.shape[-2]
-                and max(linear.kernel.shape) <= MAX_WIDTH
-            ):
-                return layer
-    return None
+from keras_conceptor.backend import internals
+from keras_conceptor.backend.internals import Tensor
+from keras_conceptor.state.output_loss import OutputLoss
 
 
 def by_position(features: Tensor | None, scores: Tensor) -> Tensor | None:
@@ -99,7 +67,7 @@ class Head:
 def matrix_of(layer: Any, values: Any = None) -> np.ndarray:
     """The kernel with the bias, or zeros, as its last row. `values` has others by `id`."""
     kernel, *bias = (
-        ops.convert_to_numpy(values[id(w)] if values else w) for w in _keras.own_weights(layer)
+        ops.convert_to_numpy(values[id(w)] if values else w) for w in internals.own_weights(layer)
     )
     kernel = kernel.reshape(kernel.shape[-2:])
     return np.vstack([kernel, bias[0] if bias else 0 * kernel[0]]).astype(
@@ -108,5 +76,7 @@ def matrix_of(layer: Any, values: Any = None) -> np.ndarray:
 
 
 def assign(layer: Any, matrix: np.ndarray) -> None:
-    for weight, values in zip(_keras.own_weights(layer), (matrix[:-1], matrix[-1]), strict=False):
+    for weight, values in zip(
+        internals.own_weights(layer), (matrix[:-1], matrix[-1]), strict=False
+    ):
         weight.assign(values.reshape(weight.shape).astype(weight.dtype))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from keras_conceptor.observation.losses import OutputLoss
+from keras_conceptor.state.output_loss import OutputLoss
 
 
 @dataclass(frozen=True)

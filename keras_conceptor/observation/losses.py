@@ -3,15 +3,17 @@
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterator
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_conceptor import _keras, backend
+from keras_conceptor import backend
+from keras_conceptor.backend import internals
 from keras_conceptor.protection import structure
+from keras_conceptor.state.output_loss import OutputLoss
 
 # Losses that are not of classes are probed at this share of the outputs' spread, so that a kink
 # counts as curvature.
@@ -19,46 +21,6 @@ PROBE_DISTANCE = 0.25
 _ROWS = 4
 # Sequences with more outputs than this are read from their first few positions.
 _MAX_FLOATS, _POSITIONS = 2**18, 2
-
-Family = Literal["softmax", "sigmoid", "other", "none"]
-
-
-@dataclasses.dataclass(frozen=True)
-class OutputLoss:
-    """The loss on one of the model's outputs.
-
-    Attributes:
-        family: Classes that exclude each other, classes that do not, real numbers, or no loss.
-        factor: For classes, the loss over the usual mean cross-entropy; otherwise its curvature.
-        squashed: Whether the output is probabilities.
-        axis: The axis of the classes.
-        spread: The standard deviation of real numbers.
-        summed: Whether a batch's loss is the sum over its examples rather than the mean.
-        ignored: A label whose positions do not count.
-        of_words: Whether the classes are the words of a language model.
-        aligned: Whether each position has a label of its own, which under CTC it has not.
-        noise: The squared error of real numbers over their variance; 0 if it is not known.
-    """
-
-    family: Family
-    factor: float = 1.0
-    squashed: bool = False
-    axis: int = -1
-    spread: float = 1.0
-    summed: bool = False
-    ignored: int | None = None
-    of_words: bool = False
-    aligned: bool = True
-    noise: float = dataclasses.field(default=0.0, compare=False)  # No step reads it.
-
-    @property
-    def of_classes(self) -> bool:
-        return self.family in ("softmax", "sigmoid")
-
-    @property
-    def scale(self) -> float:
-        """Roughly the loss, on one example, of a model that knows nothing."""
-        return self.factor * (1 if self.of_classes else self.spread**2 / 2)
 
 
 def per_output(model: keras.Model, value: Any, outputs: Any) -> list[Any]:
@@ -82,7 +44,7 @@ def per_output(model: keras.Model, value: Any, outputs: Any) -> list[Any]:
 def setting(loss: Any, name: str) -> Any:
     """An argument of a loss, which Keras's own do not all keep as attributes; `None` if unknown."""
     given = (
-        _keras.loss_arguments(loss)
+        internals.loss_arguments(loss)
         if isinstance(loss, keras.Loss)
         else getattr(loss, "keywords", {})
     )
@@ -90,14 +52,14 @@ def setting(loss: Any, name: str) -> Any:
 
 
 def has_compiled_loss(model: keras.Model) -> bool:
-    return _keras.compile_arguments(model).get("loss") is not None
+    return internals.compile_arguments(model).get("loss") is not None
 
 
 def read(
-    model: keras.Model, outputs: Any, squashed: list[bool], spreads: list[float | None]
+    model: keras.Model, outputs: Any, squashed: list[bool], spreads: Sequence[float | None]
 ) -> list[OutputLoss]:
     """The loss on each output, given a sample of them. With no loss they are features to keep."""
-    arguments = _keras.compile_arguments(model)
+    arguments = internals.compile_arguments(model)
     given, weights = (
         per_output(model, arguments.get(k), outputs) for k in ("loss", "loss_weights")
     )

@@ -11,15 +11,19 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_conceptor import _keras, backend
-from keras_conceptor._keras import Tensor
+from keras_conceptor import backend
+from keras_conceptor.adapters import wrappers
+from keras_conceptor.backend import internals
+from keras_conceptor.backend.interception import all_of, intercept
+from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.observation import curvature, forward, heads, losses, sizes
 from keras_conceptor.observation.batches import Batch, each
 from keras_conceptor.observation.trunk import Trunk
 from keras_conceptor.protection import structure
-from keras_conceptor.protection.state import Protection
-from keras_conceptor.sites import taps, wrappers
+from keras_conceptor.protection.outputs import output_layers
+from keras_conceptor.protection.protection import Protection
+from keras_conceptor.state.output_loss import OutputLoss
 
 
 @dataclass
@@ -47,7 +51,7 @@ class Observer:
     def __init__(
         self,
         protection: Protection,
-        found: list[losses.OutputLoss],
+        found: list[OutputLoss],
         outputs: Any,
         with_answers: bool = False,
     ) -> None:
@@ -59,7 +63,7 @@ class Observer:
         watched = {id(w) for site in structure.sites_of(self.model) for w in site.weights}
         self.watched = [index for index, w in enumerate(self.weights) if id(w) in watched]
         kinds = [(x.family, x.squashed, x.axis, x.of_words) for x in found]
-        key = (self.sites, self.watched, kinds, with_answers, protection.notes.trunk)
+        key = (self.sites, self.watched, kinds, with_answers, protection.state.trunk)
         self.function = forward.traced_once(
             protection, "observer", key, lambda: backend.differentiate_taps(self._run)
         )
@@ -128,12 +132,12 @@ class Observer:
         managers = [scope, forward.managed(self.protection), wrappers.transparent(self.model)]
         managers += [site.block.tapped(lambda linear: recorders[id(linear)]) for site in self.sites]
         managers += [noting_inputs(ridge, features) for ridge in self.ridges]
-        last = heads.output_layers(self.model) if self.with_answers else []
+        last = output_layers(self.model) if self.with_answers else []
         managers += [noting_inputs(layer, features) for layer in last if layer is not None]
         entries: list[Tensor] = []
         if self.with_answers and (trunk := Trunk.of(self.protection)):
             managers.append(trunk.noting(entries))
-        with taps.all_of(managers):
+        with all_of(managers):
             outputs = keras.tree.flatten(self.model(x, training=False))
 
         objective = ops.zeros((), "float32")
@@ -157,9 +161,9 @@ class Observer:
         )
 
 
-def _answer(loss: losses.OutputLoss, output: Tensor, features: Tensor | None) -> tuple[Any, ...]:
+def _answer(loss: OutputLoss, output: Tensor, features: Tensor | None) -> tuple[Any, ...]:
     scores = curvature.scores(loss, output)
-    return scores, _keras.mask_of(output), heads.by_position(features, scores)
+    return scores, internals.mask_of(output), heads.by_position(features, scores)
 
 
 def _real_rows(gradients: np.ndarray, examples: int, size: int) -> int:
@@ -186,7 +190,7 @@ def noting_inputs(layer: keras.Layer, record: dict[int, Tensor]) -> Iterator[Non
             record[id(layer)] = inputs
         return call(inputs, *args, **kwargs)
 
-    with _keras.overriding(layer, "call", noting):
+    with intercept(layer, "call", noting):
         yield
 
 

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_conceptor.protection import structure
-from keras_conceptor.protection.state import Protection
+from keras_conceptor.protection.protection import Protection
 
 #: No more outputs than this are held at once, unless a single example has more.
 MAX_OUTPUT_FLOATS = 2**25
@@ -47,7 +47,7 @@ def _traced(model: keras.Model, x: Any) -> Shapes:
 
     protection, specs = Protection.start(model), keras.tree.map_structure(spec, x)
     shapes = tuple(each.shape for each in keras.tree.flatten(specs) if each is not None)
-    key, known = (shapes, str(protection.notes.growth)), protection.caches.shapes
+    key, known = (shapes, str(protection.state.growth)), protection.caches.shapes
     if key not in known:
         known[key] = []
         with contextlib.suppress(Exception):  # A user's `call` may refuse symbols in any way.

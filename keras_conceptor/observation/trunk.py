@@ -17,14 +17,15 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_conceptor import _keras
-from keras_conceptor._keras import Tensor
 from keras_conceptor.algebra.mixtures import row_hashes
+from keras_conceptor.backend import internals
+from keras_conceptor.backend.interception import intercept
+from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.observation import batches, forward
 from keras_conceptor.protection import structure
-from keras_conceptor.protection.state import Protection
+from keras_conceptor.protection.protection import Protection
 
-_GRAPH_CALLS = (keras.Sequential.call, _keras.FunctionalModel.call)
+_GRAPH_CALLS = (keras.Sequential.call, internals.FunctionalModel.call)
 _ROWS_AT_ONCE, _CACHED_FLOATS = 8, 2**24
 
 
@@ -39,7 +40,7 @@ class Trunk:
     @classmethod
     def of(cls, protection: Protection) -> Trunk | None:
         """The one that the memory was made behind, if that is still frozen."""
-        name = protection.notes.trunk
+        name = protection.state.trunk
         found = _frozen_trunks(protection.model) if name else ()
         return next((each for each in found if each.last.operation.name == name), None)
 
@@ -61,7 +62,7 @@ class Trunk:
             record.append(ops.cast(keras.tree.flatten(output)[0], "float32"))
             return output
 
-        with _keras.overriding(self.last.operation, "call", noted):
+        with intercept(self.last.operation, "call", noted):
             yield
 
     def features(
@@ -115,7 +116,7 @@ def _size(tensor: keras.KerasTensor) -> float:
 
 def _frozen_trunks(model: keras.Model) -> Iterator[Trunk]:
     """Each has learned weights, beside any normalization's, and nothing in it is protected."""
-    nodes = _keras.nodes(model) if type(model).call in _GRAPH_CALLS else []
+    nodes = internals.nodes(model) if type(model).call in _GRAPH_CALLS else []
     last_read = {id(x): place for place, node in enumerate(nodes) for x in node.input_tensors}
     last_read |= dict.fromkeys(map(id, model.outputs if nodes else ()), len(nodes))
     counts, alive, has_learned = structure.call_counts(model), set[int](), False
@@ -125,11 +126,13 @@ def _frozen_trunks(model: keras.Model) -> Iterator[Trunk]:
         if isinstance(layer, keras.Layer):
             if layer.trainable_weights or structure.sites_of(layer):
                 return
-            inner = (x for x in _keras.all_layers(layer) if "Normalization" not in type(x).__name__)
-            has_learned = has_learned or any(map(_keras.parameters, inner))
+            inner = (
+                x for x in internals.all_layers(layer) if "Normalization" not in type(x).__name__
+            )
+            has_learned = has_learned or any(map(internals.parameters, inner))
         alive = {x for x in (*alive, *map(id, outputs)) if last_read.get(x, 0) > place}
         is_plain = isinstance(layer, keras.Layer) and counts[id(layer)] == len(outputs) == 1
         if has_learned and is_plain and alive == {id(outputs[0])} and nodes[place + 1 :]:
-            has_no_mask = _keras.mask_of(outputs[0]) is None
+            has_no_mask = internals.mask_of(outputs[0]) is None
             if "float" in outputs[0].dtype and has_no_mask and _size(outputs[0]) < math.inf:
                 yield Trunk(model, node, nodes[place + 1 :])

@@ -1,1 +1,1 @@
-"""The one object that holds what a model remembers, and how it is kept in step with the model."""
+"""Keeping a model and what it remembers in step: tasks, widths, optimizers, files and undoing."""

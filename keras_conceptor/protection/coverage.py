@@ -7,16 +7,16 @@ from typing import Any, Self
 
 import keras
 
-from keras_conceptor import _keras
-from keras_conceptor import sites as adapters
+from keras_conceptor import adapters
+from keras_conceptor.adapters.blocks import Block
+from keras_conceptor.backend import internals
 from keras_conceptor.layers.base import TaskLayer
-from keras_conceptor.memory import guard
-from keras_conceptor.memory.diagonal import DiagonalSite
-from keras_conceptor.memory.matrix import MatrixSite
-from keras_conceptor.memory.site import Site
 from keras_conceptor.methods import Method
 from keras_conceptor.protection import structure
-from keras_conceptor.sites.blocks import Block
+from keras_conceptor.state import guard
+from keras_conceptor.state.diagonal_site import DiagonalSite
+from keras_conceptor.state.matrix_site import MatrixSite
+from keras_conceptor.state.site import Site
 
 # They freeze: while they train, their moving statistics follow the new data, whatever the penalty.
 _WRITE_THEIR_WEIGHTS = (keras.layers.BatchNormalization, keras.layers.SpectralNormalization)
@@ -41,7 +41,7 @@ class Coverage:
     def extend(self, model: keras.Model) -> None:
         """Protects the trainable weights that have no site yet."""
         chains, layers = structure.followers(model), structure.weighted_layers(model)
-        spared = [w for x in layers if isinstance(x, TaskLayer) for w in _keras.own_weights(x)]
+        spared = [w for x in layers if isinstance(x, TaskLayer) for w in internals.own_weights(x)]
         for layer in structure.layers_of(model, _WRITE_THEIR_WEIGHTS):
             spared += structure.variables_of(layer)
         left_out = set(map(id, spared))
@@ -55,7 +55,7 @@ class Coverage:
         for site in structure.sites_of(model):
             site.bind()  # LoRA may have been turned on since.
         for layer in layers if self.method.weighs_by_loss else ():
-            for weight in _keras.own_weights(layer):
+            for weight in internals.own_weights(layer):
                 if weight.trainable and "float" in weight.dtype and id(weight) not in left_out:
                     if guard.guard_of(weight) is None:
                         add_diagonal(layer, weight, self.method)

@@ -1,15 +1,16 @@
 """Weights that nothing protects."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
-from keras_conceptor import _keras
+from keras_conceptor.backend import internals
 from keras_conceptor.layers import RidgeHead, TaskHeads
 from keras_conceptor.layers.base import TaskLayer
-from keras_conceptor.memory import guard
 from keras_conceptor.protection import structure
+from keras_conceptor.state import guard
 
 
 class UnguardedWeightsWarning(UserWarning):
@@ -23,7 +24,7 @@ def unguarded_layers(model: keras.Model) -> list[keras.Layer]:
         weights = structure.variables_of(layer)
         holds_ours = guard.sites_on(weights) or structure.layers_of(layer, TaskLayer)
         if isinstance(layer, keras.Model) or holds_ours:
-            return [found for inner in _keras.sublayers(layer) for found in visit(inner)]
+            return [found for inner in internals.sublayers(layer) for found in visit(inner)]
         return [layer] if weights else []
 
     return list({id(layer): layer for layer in visit(model)}.values())
@@ -44,8 +45,17 @@ def freezes(model: keras.Model) -> bool:
     return bool(structure.sites_of(model) or structure.layers_of(model, RidgeHead))
 
 
-def freeze_unguarded(model: keras.Model) -> None:
-    """Batch normalization then keeps to its moving statistics."""
+def freeze_unguarded(model: keras.Model, free: Sequence[bool] = ()) -> None:
+    """Batch normalization then keeps to its moving statistics.
+
+    Args:
+        free: For each of the `unguarded_layers`, whether it is to train all the same.
+    """
+    layers = unguarded_layers(model) if free else []
+    if free and len(free) == len(layers):
+        for layer, trains in zip(layers, free, strict=True):
+            layer.trainable = bool(trains)
+        return
     for item in unguarded(model) if freezes(model) else ():
         item.trainable = False
 
@@ -55,7 +65,7 @@ def held_weights(model: keras.Model) -> list[keras.Variable]:
     free = [layer for layer in unguarded_layers(model) if layer.trainable]
     exempt = [weight for layer in free for weight in structure.variables_of(layer)]
     for layer in structure.layers_of(model, keras.layers.RNN):
-        exempt += _keras.own_weights(layer)  # The state that it carries between batches.
+        exempt += internals.own_weights(layer)  # The state that it carries between batches.
     ids = set(map(id, (*exempt, *model.trainable_variables)))
     return [weight for weight in structure.variables_of(model) if id(weight) not in ids]
 
@@ -64,7 +74,7 @@ def warn_of_free_weights(model: keras.Model) -> None:
     """For a model that has finished a task and is about to train."""
     if any(len(heads.widths()) == 2 for heads in structure.layers_of(model, TaskHeads)):
         # New heads on a consolidated trunk: nothing depends on the layers outside it yet.
-        for trunk in _keras.sublayers(model):
+        for trunk in internals.sublayers(model):
             if isinstance(trunk, keras.Model) and structure.sites_of(trunk):
                 warn_of_free_weights(trunk)
         return

@@ -6,19 +6,20 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
-from keras_conceptor import _keras
-from keras_conceptor.memory import guard
+from keras_conceptor.backend import internals
+from keras_conceptor.backend.interception import Hook
+from keras_conceptor.state import guard
 
 if TYPE_CHECKING:
-    from keras_conceptor.protection.state import Protection
+    from keras_conceptor.protection.protection import Protection
 
 
 def install(protection: "Protection") -> None:
-    for layer in _keras.all_layers(protection.model):
-        if _keras.own_weights(layer):
-            _keras.Hook.on(layer, "quantize").add(protection, _before_quantize)
+    for layer in internals.all_layers(protection.model):
+        if internals.own_weights(layer):
+            Hook.on(layer, "quantize").add(protection, _before_quantize)
         if hasattr(type(layer), "adapt"):
-            _keras.Hook.on(layer, "adapt").add(protection, _before_adapt)
+            Hook.on(layer, "adapt").add(protection, _before_adapt)
     if keras.backend.backend() == "torch":
         _watch_torch_optimizers()
 
@@ -38,7 +39,7 @@ def _before_quantize(protection: "Protection", layer: keras.Layer) -> None:
 def _before_adapt(protection: "Protection", layer: keras.Layer) -> None:
     if not protection.progress.finished:
         return
-    if not _keras.own_weights(layer):
+    if not internals.own_weights(layer):
         raise ValueError(
             f"Layer '{layer.name}' cannot `adapt` again: the finished tasks of model "
             f"'{protection.model.name}' depend on how it numbers its inputs, and `rollback` could "

@@ -1,10 +1,6 @@
 """Where a model came from, so that `merge` can tell what several models have in common.
 
-A stamp names one `consolidate`. Models that left the same base have its stamps in common. The
-state is in `Protection.lineage`:
-
-- `origin`: a checksum of each layer, from before the first task was trained.
-- `history`: the stamp, the task and the present weight of each `consolidate`.
+A stamp names one `consolidate`. Models that left the same base have its stamps in common.
 """
 
 import contextlib
@@ -15,14 +11,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor import _keras
+from keras_conceptor.backend import internals
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.layers.base import TaskLayer
-from keras_conceptor.memory.matrix import MatrixSite
-from keras_conceptor.memory.records import State
-from keras_conceptor.memory.site import Site
 from keras_conceptor.protection import structure
-from keras_conceptor.protection.state import Protection
+from keras_conceptor.protection.protection import Protection
+from keras_conceptor.state.matrix_site import MatrixSite
+from keras_conceptor.state.records import Arrays
+from keras_conceptor.state.site import Site
 
 _NOT_SUMS = ("anchor", "offset", "clock", "seed", "history", "allowance", "budget_mb")
 
@@ -34,7 +30,9 @@ def stock_layers(model: keras.Model) -> list[keras.Layer]:
 
 def stock_weights(layer: keras.Layer) -> list[keras.Variable]:
     """Its own weights without LoRA's, which only some copies may have."""
-    return [weight for weight in _keras.own_weights(layer) if not weight.name.startswith("lora_")]
+    return [
+        weight for weight in internals.own_weights(layer) if not weight.name.startswith("lora_")
+    ]
 
 
 def values_of(layer: keras.Layer) -> list[np.ndarray]:
@@ -47,7 +45,7 @@ def values_of(layer: keras.Layer) -> list[np.ndarray]:
 
 
 def lora_factors(layer: keras.Layer) -> list[keras.Variable]:
-    return [weight for weight in _keras.own_weights(layer) if weight.name.startswith("lora_")]
+    return [weight for weight in internals.own_weights(layer) if weight.name.startswith("lora_")]
 
 
 def keyed_sites(model: keras.Model) -> dict[str, Site]:
@@ -67,17 +65,17 @@ def keyed_sites(model: keras.Model) -> dict[str, Site]:
 def note_origin(protection: Protection) -> None:
     """To be called as `fit` begins."""
     progress = protection.progress
-    if not (progress.finished or progress.started or protection.ledger.by_hand):
+    if not (progress.finished or progress.started or protection.usage.by_hand):
         sums = [_stamp(values_of(layer)) % 2**32 for layer in stock_layers(protection.model)]
-        protection.lineage = {"origin": np.array(sums, np.uint32)}
+        protection.commit(origin=np.array(sums, np.uint32))
 
 
 def history(protection: Protection) -> np.ndarray:
     """Rows of stamp, task and weight, in order."""
-    progress, known = protection.progress, protection.lineage.get("history", np.zeros((0, 3)))
+    progress, known = protection.progress, protection.state.history
     if len(known) == (count := progress.consolidations):
         return known
-    # The tasks were finished in format version 1, or by a trunk that is now in another model.
+    # The tasks left no stamps here, as when a trunk finished them before it joined this model.
     sites = structure.sites_of(protection.model)
     anchors = [value for site in sites for value in site.anchor]
     ridges = structure.layers_of(protection.model, RidgeHead)
@@ -87,11 +85,11 @@ def history(protection: Protection) -> np.ndarray:
     return np.array(rows, np.float64).reshape(-1, 3)
 
 
-def sums_of(site: Site) -> State:
+def sums_of(site: Site) -> Arrays:
     return {key: each for key, each in site.get_state().items() if not key.startswith(_NOT_SUMS)}
 
 
-def ridge_sums(ridge: RidgeHead) -> State:
+def ridge_sums(ridge: RidgeHead) -> Arrays:
     state = ridge.get_state()
     return {key: state[key] for key in ridge.empty_sums()}
 
@@ -107,9 +105,7 @@ def recording(
     weights = (_stamp(values_of(layer)) for layer in layers if stock_weights(layer))
     # What a trained model knew is one task, whichever sample of data each copy was shown.
     stamp = _stamp([earlier[:, 0], *weights, *([] if was_pretrained else [rows, *data])])
-    state = {"history": np.vstack([earlier, [stamp, protection.progress.last, weight]])}
-    state |= {key: each for key, each in protection.lineage.items() if key == "origin"}
-    protection.lineage = state
+    protection.commit(history=np.vstack([earlier, [stamp, protection.progress.last, weight]]))
 
 
 def _stamp(arrays: Iterable[Any]) -> int:

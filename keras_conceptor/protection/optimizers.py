@@ -7,8 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor import _keras, backend
-from keras_conceptor.memory import guard
+from keras_conceptor import backend
+from keras_conceptor.backend import internals
+from keras_conceptor.state import guard
 
 
 def of(model: keras.Model) -> list[keras.Optimizer]:
@@ -41,7 +42,7 @@ def assigns_weights(optimizer: keras.Optimizer) -> bool:
 
 
 def has_stepped(optimizer: keras.Optimizer) -> bool:
-    return bool(np.array(_keras.count_of(optimizer)))
+    return bool(np.array(internals.count_of(optimizer)))
 
 
 def rates(optimizer: keras.Optimizer) -> dict[str, float]:
@@ -50,7 +51,7 @@ def rates(optimizer: keras.Optimizer) -> dict[str, float]:
 
 
 def rate_variables(model: keras.Model) -> list[keras.Variable]:
-    sources = map(_keras.learning_rate_source, leaves(model))
+    sources = map(internals.learning_rate_source, leaves(model))
     return [source for source in sources if isinstance(source, keras.Variable)]
 
 
@@ -58,7 +59,7 @@ def prepare(model: keras.Model) -> None:
     """Before training. Until the first step, the rate and the weights are the user's to set."""
     found = leaves(model)
     for optimizer in found:
-        source, known = _keras.learning_rate_source(optimizer), rates(optimizer)
+        source, known = internals.learning_rate_source(optimizer), rates(optimizer)
         if isinstance(source, keras.Variable) and not (known and has_stepped(optimizer)):
             known["initial"] = float(np.array(source))
     if any(map(assigns_weights, found)) and not any(map(has_stepped, found)):
@@ -89,8 +90,8 @@ def clear_state(model: keras.Model) -> None:
     for optimizer in (each for each in of(model) if each.built):
         with contextlib.ExitStack() as stack:
             for each in family(optimizer):
-                stack.enter_context(_keras.on_trial(each))
-            _rebuild(model, optimizer, _keras.optimizer_variables(optimizer))
+                stack.enter_context(internals.on_trial(each))
+            _rebuild(model, optimizer, internals.optimizer_variables(optimizer))
             fresh = optimizer.variables
         for variable, start in zip(optimizer.variables, fresh, strict=True):
             variable.assign(np.array(start))
@@ -104,11 +105,11 @@ def follow(model: keras.Model) -> bool:
     optimizer, weights = getattr(model, "optimizer", None), model.trainable_variables
     if not (isinstance(optimizer, keras.Optimizer) and model.built and weights):
         return False
-    known = _keras.optimizer_variables(optimizer) if optimizer.built else []
+    known = internals.optimizer_variables(optimizer) if optimizer.built else []
     if list(map(id, known)) == list(map(id, weights)):
         return False
     for each in family(optimizer):
-        _keras.exclude_successors(each, weights)
+        internals.exclude_successors(each, weights)
     _rebuild(model, optimizer, weights)
     return True
 
@@ -120,9 +121,9 @@ def copy_of(optimizer: keras.Optimizer, pairs: list[tuple[keras.Variable, keras.
         return type(optimizer)(inner, optimizer.initial_scale, optimizer.dynamic_growth_steps)
     if hasattr(optimizer, "optimizers"):
         copies = {id(each): copy_of(each, pairs) for each in optimizer.optimizers}
-        choice = _choosing_among(copies, _keras.optimizer_map(optimizer))
+        choice = _choosing_among(copies, internals.optimizer_map(optimizer))
         return type(optimizer)(choice, optimizer.loss_scale_factor, optimizer.name)
-    fresh = _keras.copy_optimizer(optimizer, pairs)
+    fresh = internals.copy_optimizer(optimizer, pairs)
     _rewind_rate(optimizer, fresh)
     return fresh
 
@@ -141,7 +142,7 @@ def renew_metrics(model: keras.Model, arguments: dict[str, Any]) -> None:
 
 
 def _rewind_rate(optimizer: keras.Optimizer, target: keras.Optimizer) -> None:
-    source = _keras.learning_rate_source(target)
+    source = internals.learning_rate_source(target)
     if isinstance(source, keras.Variable) and rates(optimizer) and has_stepped(optimizer):
         source.assign(rates(optimizer)["initial"])
 
@@ -157,8 +158,8 @@ def _rebuild(model: keras.Model, optimizer: keras.Optimizer, weights: list[keras
     with contextlib.ExitStack() as stack:
         stack.enter_context(backend.variable_scope(model))
         for each in family(optimizer):
-            _keras.count_of(each).assign(0)
-            stack.enter_context(_keras.unbuilt(each))
+            internals.count_of(each).assign(0)
+            stack.enter_context(internals.unbuilt(each))
         if any(len(family(each)) == 1 and needs_increments(each) for each in family(optimizer)):
             stack.enter_context(_increments_only(weights))
         optimizer.build(weights)

@@ -5,34 +5,34 @@ from typing import TypeVar
 
 import keras
 
-from keras_conceptor import _keras
-from keras_conceptor import sites as adapters
+from keras_conceptor import adapters
+from keras_conceptor.backend import internals
 from keras_conceptor.layers import ConceptorMemory
-from keras_conceptor.memory import guard
-from keras_conceptor.memory.matrix import MatrixSite
-from keras_conceptor.memory.site import Site
 from keras_conceptor.methods import Method
+from keras_conceptor.state import guard
+from keras_conceptor.state.matrix_site import MatrixSite
+from keras_conceptor.state.site import Site
 
 L = TypeVar("L")
 
 
 def layers_of(model: keras.Layer, kind: type[L] | tuple[type[L], ...]) -> list[L]:
-    return [layer for layer in _keras.all_layers(model) if isinstance(layer, kind)]
+    return [layer for layer in internals.all_layers(model) if isinstance(layer, kind)]
 
 
 def has_graph(layer: object) -> bool:
-    return isinstance(layer, keras.Model) and bool(_keras.nodes(layer))
+    return isinstance(layer, keras.Model) and bool(internals.nodes(layer))
 
 
 def weighted_layers(model: keras.Layer) -> list[keras.Layer]:
     """The layers that own weights, or whose cell does. Files name a layer by its place here."""
-    found = _keras.all_layers(model)
-    return [x for x in found if _keras.own_weights(x) or isinstance(x, keras.layers.RNN)]
+    found = internals.all_layers(model)
+    return [x for x in found if internals.own_weights(x) or isinstance(x, keras.layers.RNN)]
 
 
 def variables_of(model: keras.Layer) -> list[keras.Variable]:
     """The model's weights that are variables, each once."""
-    weights = (w for layer in _keras.all_layers(model) for w in _keras.own_weights(layer))
+    weights = (w for layer in internals.all_layers(model) for w in internals.own_weights(layer))
     return list({id(weight): weight for weight in weights}.values())
 
 
@@ -65,18 +65,18 @@ def named_sites(model: keras.Model) -> dict[str, Site]:
 
 
 def output_names(model: keras.Model) -> list[str]:
-    layers = [_keras.producer(tensor)[0] for tensor in model.outputs]
+    layers = [internals.producer(tensor)[0] for tensor in model.outputs]
     return [getattr(layer, "output_name", None) or layer.name for layer in layers]
 
 
 def call_counts(model: keras.Layer) -> collections.Counter[int]:
     """How often one pass calls each layer of the model's graph and of nested ones, by `id`."""
     counts: collections.Counter[int] = collections.Counter()
-    for node in _keras.nodes(model):
+    for node in internals.nodes(model):
         counts[id(node.operation)] += 1
         counts += call_counts(node.operation)
     if not has_graph(model) and isinstance(model, keras.Layer):
-        for inner in _keras.sublayers(model):
+        for inner in internals.sublayers(model):
             counts += call_counts(inner)
     return counts
 
@@ -84,11 +84,11 @@ def call_counts(model: keras.Layer) -> collections.Counter[int]:
 def readers(model: keras.Model) -> dict[int, list[keras.Layer | None]]:
     """What reads each layer's output in one graph, by `id`. `None` is the model's output."""
     found = collections.defaultdict(list)
-    for node in _keras.nodes(model):
+    for node in internals.nodes(model):
         for tensor in node.input_tensors:
-            found[id(_keras.producer(tensor)[0])].append(node.operation)
+            found[id(internals.producer(tensor)[0])].append(node.operation)
     for tensor in model.outputs if found else ():
-        found[id(_keras.producer(tensor)[0])].append(None)
+        found[id(internals.producer(tensor)[0])].append(None)
     return found
 
 
@@ -100,7 +100,7 @@ def all_readers(model: keras.Model) -> dict[int, list[keras.Layer | None]]:
 def followers(model: keras.Model) -> dict[int, list[keras.Layer]]:
     """By `id` of a layer that is called once, the unbranched chain of layers after it."""
     counts, read_by, chains = call_counts(model), all_readers(model), {}
-    for layer in filter(adapters.adapted_class, _keras.all_layers(model)):
+    for layer in filter(adapters.adapted_class, internals.all_layers(model)):
         chain = [layer]
         while len(after := read_by.get(id(chain[-1]), [])) == 1 and counts[id(after[0])] == 1:
             chain.append(after[0])
@@ -125,10 +125,10 @@ def check(model: keras.Model) -> None:
     memories = [memory for memory in layers_of(model, ConceptorMemory) if memory.sites]
     sites = require_supported(model)
     factors = {id(factor) for site in sites for factor in site.linear.adapter}
-    for layer in _keras.all_layers(model):
+    for layer in internals.all_layers(model):
         if isinstance(layer.activity_regularizer, Method):
             raise ValueError(layer.activity_regularizer.unbound_message(f"'{layer.name}'"))
-        for weight in _keras.own_weights(layer):
+        for weight in internals.own_weights(layer):
             if isinstance(weight.regularizer, Method) and id(weight) not in factors:
                 raise ValueError(
                     weight.regularizer.unbound_message(f"'{layer.name}/{weight.name}'")
@@ -151,3 +151,10 @@ def check(model: keras.Model) -> None:
                     f"The output of layer '{member.name}' branches off before it reaches "
                     f"'{memory.name}'. Put the memory directly after '{member.name}'."
                 )
+
+
+def other_layers(model: keras.Model) -> ValueError:
+    return ValueError(
+        f"Model '{model.name}' does not have the layers of the one that was saved. Build it as it "
+        "was then."
+    )

@@ -7,16 +7,17 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_conceptor import _keras
-from keras_conceptor._keras import Tensor
+from keras_conceptor.adapters import wrappers
+from keras_conceptor.backend import internals
+from keras_conceptor.backend.interception import all_of
+from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.observation import curvature, forward, heads
-from keras_conceptor.observation.losses import OutputLoss
 from keras_conceptor.observation.observer import noting_inputs
 from keras_conceptor.observation.trunk import Trunk
-from keras_conceptor.protection.state import Protection
+from keras_conceptor.protection.outputs import last_layers, live, losses_of
+from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay import encoding
-from keras_conceptor.sites import wrappers
-from keras_conceptor.sites.taps import all_of
+from keras_conceptor.state.output_loss import OutputLoss
 
 
 @dataclass
@@ -38,30 +39,6 @@ class Answers:
         return self.inputs[0]
 
 
-def losses_of(protection: Protection, head: int) -> list[OutputLoss]:
-    return [OutputLoss(**each) for each in protection.notes.losses.get(str(head), ())]
-
-
-def live(protection: Protection, items: list[Any], head: int = 0) -> list[Any]:
-    """Of one item for each output, those of the outputs that have a loss."""
-    losses = losses_of(protection, head)
-    padded = [*items, *[None] * len(losses)]
-    return [x for x, loss in zip(padded, losses, strict=False) if loss.family != "none"]
-
-
-def last_layers(protection: Protection) -> list[Any]:
-    if protection.heads:
-        return protection.heads[:1]
-    return live(protection, heads.output_layers(protection.model))
-
-
-def old_widths(protection: Protection) -> list[int]:
-    """Of each output that has a loss, the number of classes at the last `consolidate`."""
-    specs = keras.tree.flatten(keras.saving.deserialize_keras_object(protection.notes.outputs))
-    pairs = live(protection, list(zip(losses_of(protection, 0), specs, strict=True)))
-    return [x.shape[loss.axis] if len(x.shape) > 1 else 1 for loss, x in pairs]
-
-
 def run(protection: Protection, entries: list[Tensor], training: bool = False) -> Answers:
     layers, seen = last_layers(protection), dict[int, Tensor]()
     noting = [noting_inputs(each, seen) for each in layers if each is not None]
@@ -69,9 +46,9 @@ def run(protection: Protection, entries: list[Tensor], training: bool = False) -
         outputs = keras.tree.flatten(encoding.call(protection, entries, training))
     inputs = [ops.cast(seen[id(x)], "float32") if id(x) in seen else None for x in layers]
     if protection.heads:
-        return Answers([], inputs, [_keras.mask_of(outputs[0])])
+        return Answers([], inputs, [internals.mask_of(outputs[0])])
     pairs = live(protection, list(zip(losses_of(protection, 0), outputs, strict=True)))
-    masks = [_keras.mask_of(output) for _, output in pairs]
+    masks = [internals.mask_of(output) for _, output in pairs]
     scores = [curvature.scores(*pair) for pair in pairs]
     return Answers(scores, list(map(heads.by_position, inputs, scores)), masks)
 
@@ -102,7 +79,7 @@ def find(
     kinds = [(x.family, x.squashed, x.axis) for x in losses_of(protection, 0)]
     key = (
         None if protection.heads else kinds,
-        len(protection.notes.growth),
+        len(protection.state.growth),
         bool(Trunk.of(protection)),
     )
     changes: Any = last_state(protection) if last is True else last

@@ -13,16 +13,15 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_conceptor import _keras
-from keras_conceptor._keras import Tensor
+from keras_conceptor.algebra import columns
 from keras_conceptor.algebra.mixtures import Examples, stack_padded
+from keras_conceptor.backend import internals
+from keras_conceptor.backend.interception import intercept
+from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.observation.trunk import Trunk
 from keras_conceptor.protection import structure
-from keras_conceptor.protection.state import Protection
-from keras_conceptor.replay import columns
-
-#: How one entry is encoded, in a form that JSON holds.
-Code = dict[str, Any]
+from keras_conceptor.protection.protection import Protection
+from keras_conceptor.state.replay_memory import Code
 
 _READ_IDS = (keras.layers.Embedding, keras.layers.IntegerLookup, keras.layers.CategoryEncoding)
 # A row of up to this many ids that is not padded has a field in each place, such as user and item.
@@ -33,7 +32,7 @@ _TEXTS = 256
 
 def lookups(model: keras.Model) -> list[keras.Layer]:
     texts = structure.layers_of(model, keras.layers.TextVectorization)
-    inner = {id(_keras.lookup_of(each)) for each in texts}
+    inner = {id(internals.lookup_of(each)) for each in texts}
     return [
         *texts,
         *(x for x in structure.layers_of(model, keras.layers.StringLookup) if id(x) not in inner),
@@ -53,9 +52,7 @@ def entries(model: keras.Model, x: Any) -> list[np.ndarray] | None:
     for start in starts:
         with contextlib.ExitStack() as stack:
             for layer in lookups(model):
-                stack.enter_context(
-                    _keras.overriding(layer, "call", _noting(layer, seen[id(layer)]))
-                )
+                stack.enter_context(intercept(layer, "call", _noting(layer, seen[id(layer)])))
             stack.enter_context(keras.StatelessScope())
             model(
                 keras.tree.map_structure(
@@ -75,7 +72,7 @@ def call(protection: Protection, tensors: list[Tensor], training: bool = False) 
     if trunk := Trunk.of(protection):
         return trunk.finish(tensors[0], training)
     model, pending = protection.model, list(tensors)
-    specs = keras.saving.deserialize_keras_object(protection.notes.inputs)
+    specs = protection.state.input_specs()
 
     def given(spec: keras.KerasTensor | None) -> Tensor:
         if spec is not None and spec.dtype == "string":
@@ -89,7 +86,7 @@ def call(protection: Protection, tensors: list[Tensor], training: bool = False) 
             found = ops.convert_to_tensor(tensor)
             if keras.backend.standardize_dtype(found.dtype) == "uint8":
                 found = ops.cast(found, "int64")
-            stack.enter_context(_keras.overriding(layer, "call", lambda _, found=found: found))
+            stack.enter_context(intercept(layer, "call", lambda _, found=found: found))
         return model(x, training=training)
 
 
@@ -109,7 +106,7 @@ def choose(model: keras.Model, arrays: list[np.ndarray]) -> list[Code]:
     ]
     for array, layer, has_table in zip(arrays, layers, may_be_ids, strict=False):
         code: Code = {"kind": "numbers", "shape": list(array.shape[1:]), "dtype": array.dtype.name}
-        if layer is not None and _keras.lookup_of(layer).output_mode != "int":
+        if layer is not None and internals.lookup_of(layer).output_mode != "int":
             code |= {
                 "kind": "bag",
                 "places": array.shape[1] if array.ndim == 3 else 0,  # Of one-hot rows.
@@ -153,16 +150,6 @@ def updated(codes: list[Code], arrays: list[np.ndarray]) -> list[Code]:
             code = {**code, "columns": columns.still_true(code["columns"], table)}
         found.append(code)
     return found
-
-
-def make_valid(codes: list[Code], examples: Examples, rng: np.random.Generator) -> None:
-    """Gives, in place, the columns of samples values that real rows could have."""
-    start = 0
-    for code in (each for each in codes if each["kind"] == "numbers"):
-        size = math.prod(code["shape"])
-        if "columns" in code:
-            columns.make_valid(code["columns"], examples.numbers[:, start : start + size], rng)
-        start += size + ("padding" in code)
 
 
 def fits(codes: list[Code], arrays: list[np.ndarray]) -> bool:
@@ -220,7 +207,7 @@ def decode(model: keras.Model, codes: list[Code], examples: Examples) -> list[np
         elif code["kind"] == "fields":
             rows = np.hstack([next(sequences) for _ in range(size)]) - 1
         elif code["kind"] == "bag":  # Its width follows the vocabulary.
-            lookup = _keras.lookup_of(lookups(model)[code["lookup"]])
+            lookup = internals.lookup_of(lookups(model)[code["lookup"]])
             width = lookup.max_tokens if lookup.pad_to_max_tokens else lookup.vocabulary_size()
             ids = next(sequences)
             ids = ids.reshape(-1, 1) if code.get("places") else ids
@@ -257,7 +244,7 @@ def _reach_tables(model: keras.Model) -> list[bool]:
         (x for x in model.inputs if x.dtype != "string") if structure.has_graph(model) else ()
     ):
         carried, readers = {id(given)}, []
-        for node in _keras.nodes(model):
+        for node in internals.nodes(model):
             if carried & set(map(id, node.input_tensors)):
                 layer = node.operation if isinstance(node.operation, keras.Layer) else None
                 readers += structure.layers_of(layer, _READ_IDS) if layer is not None else []
@@ -306,7 +293,7 @@ def _markers(rows: np.ndarray) -> dict[str, int]:
 
 def _noting(layer: keras.Layer, record: list[np.ndarray | None]) -> Callable[..., Tensor]:
     """Records a lookup's outputs, unless they are sparse or ragged. Bags take a byte a word."""
-    call, is_bag = layer.call, _keras.lookup_of(layer).output_mode in ("multi_hot", "one_hot")
+    call, is_bag = layer.call, internals.lookup_of(layer).output_mode in ("multi_hot", "one_hot")
 
     def noting(inputs: Tensor) -> Tensor:
         found = call(inputs)

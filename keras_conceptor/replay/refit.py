@@ -9,14 +9,16 @@ import numpy as np
 from keras import ops
 from scipy import optimize
 
-from keras_conceptor import _keras, backend
-from keras_conceptor._keras import Tensor
+from keras_conceptor import backend
 from keras_conceptor.algebra import features
-from keras_conceptor.memory import guard
+from keras_conceptor.backend import internals
+from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.observation import forward, heads, losses
-from keras_conceptor.observation.losses import OutputLoss
-from keras_conceptor.protection.state import Protection
-from keras_conceptor.replay import objective
+from keras_conceptor.protection.protection import Protection
+from keras_conceptor.replay import terms
+from keras_conceptor.replay.extras import UnmarkedClasses, UnmarkedTargets
+from keras_conceptor.state import guard
+from keras_conceptor.state.output_loss import OutputLoss
 
 #: The pull towards the trained weights: the loss that half of a mean squared change of the scores
 #: costs. It keeps the layer from fitting the noise of a few thousand rows.
@@ -28,7 +30,7 @@ _CLIP = 12.0
 
 @dataclass(frozen=True)
 class OldRows:
-    """Features with targets, as `objective.divergence` takes them."""
+    """Features with targets, as `terms.divergence` takes them."""
 
     features: np.ndarray
     targets: np.ndarray
@@ -42,20 +44,20 @@ class NewRows:
 
     Attributes:
         labels, dense: As that loss takes them, and as a row for each.
-        unmarked: As `objective.without_unmarked` takes it, if there are such classes.
+        unmarked: As `terms.without_unmarked` takes it, if there are such classes.
     """
 
     features: np.ndarray
     labels: np.ndarray
     dense: np.ndarray
     weights: np.ndarray
-    unmarked: dict[str, np.ndarray] | None
+    unmarked: tuple[UnmarkedClasses, UnmarkedTargets] | None
     loss: Any
 
 
 def is_free(layer: keras.Layer) -> bool:
     """Whether all of the layer trains, with no constraint."""
-    guards = list(map(guard.guard_of, _keras.own_weights(layer)))
+    guards = list(map(guard.guard_of, internals.own_weights(layer)))
     return all(x is not None and x.variable.trainable and not x.own_constraint for x in guards)
 
 
@@ -78,7 +80,7 @@ def solve(
     start, total = heads.matrix_of(layer), sum(float(each.weights.sum()) for each in parts)
     if (size := loss.scale if new is None else _size(head, loss, new, start)) is None:
         return start
-    has_bias = len(_keras.own_weights(layer)) > 1
+    has_bias = len(internals.own_weights(layer)) > 1
     basis = _basis(parts, has_bias, features.SHRINKAGE / news) / head.gain
     # A rare class has little curvature, so it takes larger steps.
     shares = old.weights @ old.targets + (0 if new is None else new.weights @ new.dense)
@@ -110,7 +112,7 @@ def solve(
 def _size(head: heads.Head, loss: OutputLoss, new: NewRows, matrix: np.ndarray) -> float | None:
     """The loss's scale, without its reduction and its weight among the outputs."""
     scores = ops.convert_to_tensor(head.scores(new.features[:64], matrix))
-    outputs = ops.convert_to_numpy(objective.as_output(loss, scores, 2))
+    outputs = ops.convert_to_numpy(terms.as_output(loss, scores, 2))
     factor = losses.size_on_rows(new.loss, loss, new.labels[:64], outputs)
     return factor and factor * loss.scale / loss.factor
 
@@ -144,7 +146,7 @@ def _gradient(
     size: float,
 ) -> Callable[[np.ndarray, Any], Any]:
     own = None if new is None else new.loss
-    guards: list[Any] = list(map(guard.guard_of, _keras.own_weights(layer)))
+    guards: list[Any] = list(map(guard.guard_of, internals.own_weights(layer)))
 
     def run(tap: Any, matrix: Tensor, given: Any, numbers: Tensor, anchor: Tensor) -> Any:
         matrix = tap("matrix", matrix)
@@ -157,7 +159,7 @@ def _gradient(
             )
 
         old, value = given[0], 0.0
-        rise = objective.divergence(loss, now := scores(old), old["targets"], old["among"])
+        rise = terms.divergence(loss, now := scores(old), old["targets"], old["among"])
         for part in given[1:]:
             value += ops.sum(part["weights"] * _new_loss(loss, own, size, scores(part), part))
             if not loss.of_classes:
@@ -192,7 +194,7 @@ def _new_loss(loss: OutputLoss, own: Any, size: Tensor, scores: Tensor, given: A
     """By row, over the loss's scale."""
     rest = 0.0
     if given["unmarked"] is not None:
-        scores, rest = objective.without_unmarked(loss, scores, given["unmarked"])
+        scores, rest = terms.without_unmarked(loss, scores, *given["unmarked"])
     if loss.family == "softmax":
         scores = ops.log_softmax(scores)
         rest += ops.sum(given["dense"] * ops.relu(-_CLIP - scores), axis=-1)
@@ -206,6 +208,6 @@ def _new_loss(loss: OutputLoss, own: Any, size: Tensor, scores: Tensor, given: A
 
 def _by_row(loss: OutputLoss, own: Any, labels: Tensor, scores: Tensor) -> Tensor:
     function = own.call if isinstance(own, keras.Loss) else own
-    values = function(ops.cast(labels, "float32"), objective.as_output(loss, scores, 2))
+    values = function(ops.cast(labels, "float32"), terms.as_output(loss, scores, 2))
     values = ops.cast(values, "float32")
     return ops.mean(values, axis=-1) if len(values.shape) > 1 else values

@@ -8,14 +8,16 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_conceptor._keras import Tensor
 from keras_conceptor.algebra.mixtures import Examples
+from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.observation import curvature, forward
-from keras_conceptor.observation.losses import OutputLoss
 from keras_conceptor.protection import structure
-from keras_conceptor.protection.state import Protection
-from keras_conceptor.replay import answers, encoding, objective
-from keras_conceptor.replay.memory import SPREAD, ReplayMemory
+from keras_conceptor.protection.outputs import live, losses_of, old_widths
+from keras_conceptor.protection.protection import Protection
+from keras_conceptor.replay import answers, encoding, terms
+from keras_conceptor.replay.extras import OutputTerms, Replayed
+from keras_conceptor.state.output_loss import OutputLoss
+from keras_conceptor.state.replay_memory import SPREAD, ReplayMemory
 
 #: Under one softmax, the share of a target that is the sample's label. The rest is the old
 #: model's answer, whose errors would add up over many updates.
@@ -79,21 +81,20 @@ class SharedHead:
     """Replay for outputs that all tasks share."""
 
     def __init__(self, protection: Protection) -> None:
-        self.losses = answers.live(protection, answers.losses_of(protection, 0))
-        self.old_widths = answers.old_widths(protection)
+        self.losses = live(protection, losses_of(protection, 0))
+        self.old_widths = old_widths(protection)
         self.key, self.fixed = ("shared", tuple(self.losses)), list[np.ndarray]()
 
     def targets(self, block: Block) -> list[np.ndarray]:
         labels = [block.marks[:, 1], *[None] * len(self.losses)]
         return list(map(targets_of, self.losses, block.old.scores, self.old_widths, labels))
 
-    def loss(self, found: answers.Answers, given: Any) -> Tensor:
+    def loss(self, now: answers.Answers, replayed: Replayed, outputs: list[OutputTerms]) -> Tensor:
         total, scale = 0.0, sum(loss.scale for loss in self.losses)
         for index, loss in enumerate(self.losses):
-            own = given["outputs"][index]
-            scores = found.scores[index] + own["shift"]
-            each = objective.divergence(loss, scores, given["targets"][index], own["among"])
-            total += loss.scale / scale * objective.mean(each, found.masks[index])
+            scores, among = now.scores[index] + outputs[index].shift, outputs[index].among
+            divergence = terms.divergence(loss, scores, replayed.targets[index], among)
+            total += loss.scale / scale * terms.mean(divergence, now.masks[index])
         return total
 
 
@@ -106,7 +107,7 @@ class TaskHeadsReplay:
             tasks | set([] if memory.kept is None else map(int, memory.kept.marks[:, 0]))
         )
         matrices = [protection.heads[0].finished_head(task) for task in self.tasks]
-        losses = [answers.losses_of(protection, task)[0] for task in self.tasks]
+        losses = [losses_of(protection, task)[0] for task in self.tasks]
         widths = [matrix.shape[1] for matrix in matrices]
         # Real numbers are taken in units of their spread, so that all such heads are alike.
         matrix = np.hstack([m / x.spread for m, x in zip(matrices, losses, strict=True)])
@@ -130,13 +131,13 @@ class TaskHeadsReplay:
             targets[rows] = targets_of(loss, own, scores.shape[-1], None)
         return [targets, among.astype(np.float32), family.astype(np.float32)]
 
-    def loss(self, found: answers.Answers, given: Any) -> Tensor:
-        (targets, among, family), (matrix,) = given["targets"], given["fixed"]
-        scores, total = ops.matmul(found.features, matrix[:-1]) + matrix[-1], 0.0
+    def loss(self, now: answers.Answers, replayed: Replayed, outputs: list[OutputTerms]) -> Tensor:
+        (targets, among, family), (matrix,) = replayed.targets, replayed.fixed
+        scores, total = ops.matmul(now.features, matrix[:-1]) + matrix[-1], 0.0
         for index, name in enumerate(self.families):
             own = ops.reshape(ops.equal(family, index), (-1, *[1] * (len(scores.shape) - 2)))
-            each = objective.divergence(OutputLoss(name), scores, targets, among)
-            total += objective.mean(ops.where(own, each, 0), found.masks[0])
+            each = terms.divergence(OutputLoss(name), scores, targets, among)
+            total += terms.mean(ops.where(own, each, 0), now.masks[0])
         return total
 
 
@@ -145,7 +146,7 @@ class Stream:
 
     def __init__(self, samples: Samples, kind: SharedHead | TaskHeadsReplay, size: int) -> None:
         self.samples, self.kind, self.size = samples, kind, min(size, samples.rows)
-        self._ready: dict[int, Any] = {}
+        self._ready: dict[int, tuple[list[np.ndarray], list[np.ndarray]]] = {}
         memory = samples.memory
         kept = np.zeros(0) if memory.kept is None else memory.kept.marks[:, 1]
         self._labels = np.unique([*(each.label for each in memory.components), *kept]).astype(int)
@@ -156,7 +157,7 @@ class Stream:
             return np.ones(width)
         return np.bincount(self._labels, minlength=width) > 0
 
-    def __getitem__(self, step: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    def __getitem__(self, step: int) -> Replayed:
         index, place = divmod(step, self.samples.rows // self.size)
         index = index % _BLOCKS if self.samples.repeats else index
         if index not in self._ready:
@@ -165,11 +166,11 @@ class Stream:
             self._ready[index] = block.entries, self.kind.targets(block)
         rows = slice(place * self.size, (place + 1) * self.size)
         entries, targets = ([each[rows] for each in part] for part in self._ready[index])
-        return entries, targets
+        return Replayed(entries, targets, self.kind.fixed)
 
 
 def _input_shapes(protection: Protection) -> list[tuple[int, ...]]:
-    specs = keras.tree.flatten(keras.saving.deserialize_keras_object(protection.notes.inputs))
+    specs = keras.tree.flatten(protection.state.input_specs())
     return [each.shape[1:] for each in specs if each is not None]
 
 

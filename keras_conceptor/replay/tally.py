@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from keras_conceptor.algebra.mixtures import row_hashes
 from keras_conceptor.observation.labels import Labels
-from keras_conceptor.observation.losses import OutputLoss
+from keras_conceptor.state.output_loss import OutputLoss
 
 #: Old inputs are negatives for a new label by this power of the share of new rows that have one.
 #: Near 1, the rows were picked for those labels; lower, they bring their own negatives. Old data
@@ -99,7 +100,7 @@ class Tally:
     cells: float = 0.0
 
     @classmethod
-    def resumed(cls, saved: dict[str, Any], widths: list[int]) -> Tally:
+    def resumed(cls, saved: Mapping[str, Any], widths: list[int]) -> Tally:
         counts = saved.get("counts") or [{}] * len(widths)
         return cls(**{**saved, "counts": list(map(Count.resumed, counts, widths))})
 

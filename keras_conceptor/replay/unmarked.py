@@ -7,9 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from keras_conceptor.observation.labels import Labels
-from keras_conceptor.observation.losses import OutputLoss
 from keras_conceptor.replay import samples
+from keras_conceptor.replay.extras import UnmarkedClasses, UnmarkedTargets
 from keras_conceptor.replay.tally import Count
+from keras_conceptor.state.output_loss import OutputLoss
 
 #: Where the label is the background, the old model's probability of an unmarked class is raised to
 #: this power. Its unsure answers on new data are mostly wrong.
@@ -53,28 +54,27 @@ class Unmarked:
     def _others(self) -> np.ndarray:
         return (np.arange(len(self.background)) < self.old_width) - self.background
 
-    def by_class(self) -> dict[str, np.ndarray]:
-        """This and `by_position` are what `objective.without_unmarked` takes."""
-        return {"unmarked": self.classes, "background": self.background}
+    def by_class(self) -> UnmarkedClasses:
+        return UnmarkedClasses(self.classes.astype(np.float32), self.background)
 
-    def by_position(self, labels: Labels, old: np.ndarray | None) -> dict[str, np.ndarray]:
+    def by_position(self, labels: Labels, old: np.ndarray | None) -> UnmarkedTargets:
         """The targets of these classes, and where they count, from the old model's scores."""
         if old is None:
             shape = (*labels.weights.shape, labels.width)
-            return {"targets": np.zeros(shape, np.float32), "weights": 0 * labels.weights}
+            return UnmarkedTargets(np.zeros(shape, np.float32), 0 * labels.weights)
         scores = np.where(self.classes + self.background > 0, old, np.float32(-1e4))
         targets, weights = samples.targets_of(self.loss, scores, labels.width, None), labels.weights
         if self.loss.family == "softmax":
             targets = (self.count.reliability(self._others) * targets) ** SURENESS * self.classes
             targets += (1 - targets.sum(axis=-1, keepdims=True)) * self.background
             weights = weights * (labels.classes(self.loss) == self.background.argmax())
-        return {"targets": targets, "weights": weights}
+        return UnmarkedTargets(targets.astype(np.float32), weights)
 
-    def add(self, labels: Labels, old: np.ndarray | None) -> dict[str, np.ndarray]:
+    def add(self, labels: Labels, old: np.ndarray | None) -> UnmarkedTargets:
         """Counts what the old model says of a batch as if it were labels. Returns `by_position`."""
         if old is not None:
             self.count.add_answers(labels, samples.targets_of(self.loss, old, self.old_width, None))
-        found = self.by_position(labels, old)
-        said = Labels(found["targets"], found["weights"], labels.width).sums()
+        by_position = self.by_position(labels, old)
+        said = Labels(*by_position, labels.width).sums()
         self.count.sums = self.count.sums + said - self.background * said.sum()
-        return found
+        return by_position

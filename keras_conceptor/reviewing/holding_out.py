@@ -9,9 +9,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor.diagnostics import comparing
 from keras_conceptor.observation import batches
 from keras_conceptor.observation.batches import Batch
+from keras_conceptor.reviewing import comparing
 from keras_conceptor.reviewing.labels import ENOUGH
 
 #: The share that is held out: at least `ENOUGH` rows, and no more than a review needs.

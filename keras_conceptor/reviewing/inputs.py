@@ -6,9 +6,9 @@ import math
 import numpy as np
 
 from keras_conceptor.algebra import mixtures
-from keras_conceptor.diagnostics.changes import ratio
-from keras_conceptor.replay.memory import ReplayMemory
+from keras_conceptor.reviewing.changes import ratio
 from keras_conceptor.reviewing.labels import Finding
+from keras_conceptor.state.replay_memory import ReplayMemory
 
 #: A dark camera or a worn sensor changes sizes by less than the first factor, which earns a note.
 #: Past the second it is another unit, and the model would fail on inputs in the right one.

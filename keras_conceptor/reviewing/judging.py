@@ -7,20 +7,21 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor.diagnostics import comparing, estimating
-from keras_conceptor.diagnostics.changes import Harm, Tally
-from keras_conceptor.diagnostics.comparing import Name
 from keras_conceptor.observation import losses
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.sampling import Reservoir
-from keras_conceptor.protection.state import Protection
-from keras_conceptor.replay import answers, encoding
-from keras_conceptor.replay.answers import old_widths
-from keras_conceptor.replay.memory import ReplayMemory
-from keras_conceptor.reviewing import inputs, labels, scoring
+from keras_conceptor.protection.loading import opened
+from keras_conceptor.protection.outputs import losses_of, old_widths
+from keras_conceptor.protection.protection import Protection
+from keras_conceptor.replay import encoding
+from keras_conceptor.replay.memory import memory_of
+from keras_conceptor.reviewing import comparing, estimating, inputs, labels, scoring
+from keras_conceptor.reviewing.changes import Harm, Tally
+from keras_conceptor.reviewing.comparing import Name
 from keras_conceptor.reviewing.labels import Finding
 from keras_conceptor.reviewing.report import Review
 from keras_conceptor.reviewing.scoring import Scorecard, Sheet, Side
+from keras_conceptor.state.replay_memory import ReplayMemory
 
 # Enough rows for the mean and the spread of each column.
 _SAMPLE_ROWS = 1024
@@ -64,9 +65,7 @@ def review(model: keras.Model, x: Any, y: Any = None, *, old: Any = None) -> Rev
 
 
 def consolidated(model: keras.Model, action: str) -> Protection:
-    if not isinstance(model, keras.Model):
-        raise ValueError(f"`model` must be a Keras model. Received: {model!r}")
-    protection = Protection.of(model)
+    protection = opened(model)
     if not protection.progress.finished:
         raise RuntimeError(
             f"`{action}` compares with the last `consolidate`, and there was none. Call "
@@ -106,7 +105,7 @@ def judge(
         not_held_out: Why `new` is data that training saw; empty if it is not.
         corrections: Whether the rows were picked for being wrong, so that their labels are odd.
     """
-    memory, sample = ReplayMemory.of(protection), Reservoir(np.random.default_rng(0), _SAMPLE_ROWS)
+    memory, sample = memory_of(protection), Reservoir(np.random.default_rng(0), _SAMPLE_ROWS)
 
     def sampled() -> Iterator[Batch]:
         for batch in new:
@@ -118,7 +117,7 @@ def judge(
         raise ValueError("The new data has no examples.")
     oddities, is_familiar = _compare_inputs(protection, memory, sample.sample()[0], card)
     found = []
-    names = list(comparing.names_of(protection.model, answers.losses_of(protection, 0)).values())
+    names = list(comparing.names_of(protection.model, losses_of(protection, 0)).values())
     for sheet in card.sheets.values():
         place = names.index(sheet.name) if sheet.name in names else 0
         present = (counts or {}).get(sheet.name, sheet.sums["y"]) > 0
@@ -172,7 +171,7 @@ def score(protection: Protection, data: Iterable[Batch]) -> Scorecard:
 
 def census(protection: Protection, data: Iterable[Batch]) -> tuple[Counts, list[Finding]]:
     """Reads all labels before training: their classes, and what is sure to fail a review."""
-    model, known = protection.model, answers.losses_of(protection, 0)
+    model, known = protection.model, losses_of(protection, 0)
     counts: Counts = {}
     if protection.heads or not known:
         collections.deque(data, 0)  # Reading it shows its faults.
@@ -235,7 +234,7 @@ def _compare_inputs(
         return [], False
     numbers = encoding.encode(memory.codes, entries).numbers
     is_novel = any(each.sums["y"][each.width :].any() for each in card.sheets.values())
-    return inputs.compare(memory, numbers, bool(protection.notes.trunk), is_novel)
+    return inputs.compare(memory, numbers, bool(protection.state.trunk), is_novel)
 
 
 def _old_shares(
@@ -247,7 +246,7 @@ def _old_shares(
         shares = np.asarray(counts[place], np.float64) / memory.mass
         is_binary = len(shares) == 1 and sheet.kind == "one"
         return np.append(1 - shares, shares) if is_binary else shares
-    head = int(protection.head_key(protection.progress.open))
+    head = protection.head_key(protection.progress.open)
     own = [each for each in memory.components if each.head == head and each.label >= 0]
     if place or not own or sheet.kind != "one":
         return np.zeros(0)

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from keras_conceptor.diagnostics import changes
-from keras_conceptor.diagnostics.changes import describe, key_of, listed, lower_bound, ratio
-from keras_conceptor.diagnostics.comparing import Name
+from keras_conceptor.reviewing import changes
+from keras_conceptor.reviewing.changes import describe, key_of, listed, lower_bound, ratio
+from keras_conceptor.reviewing.comparing import Name
 from keras_conceptor.reviewing.scoring import Sheet
 
 #: Fewer examples than this may well be all of one class, or all of them hard.
@@ -134,8 +134,8 @@ def _unrelated(sheet: Sheet) -> list[Finding]:
     if sheet.kind != "numbers":
         counts = sheet.sums["examples"]
         telling = min(telling, 2 * (counts.sum() - counts.max() * (sheet.kind == "one")))
-    noise, doubt = (2 / math.sqrt(count * free) for count in (sheet.examples, telling))
-    if skill > noise or skill + doubt > USUAL_SKILL:
+    noise, sample_gap = (2 / math.sqrt(count * free) for count in (sheet.examples, telling))
+    if skill > noise or skill + sample_gap > USUAL_SKILL:
         return []
     keys = [key_of(sheet.name, x) for x in np.flatnonzero(varies).tolist()]
     what = describe(key_of(sheet.name, None)) if sheet.kind == "numbers" else listed(keys)

@@ -4,7 +4,7 @@ import re
 from html import escape
 from typing import Any
 
-from keras_conceptor.diagnostics.changes import describe
+from keras_conceptor.reviewing.changes import describe
 from keras_conceptor.reviewing.scoring import Side
 
 HEADER = ("Class", "Examples", "Before", "After")

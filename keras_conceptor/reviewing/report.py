@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from keras_conceptor import _display, _files
-from keras_conceptor.diagnostics.changes import describe
 from keras_conceptor.reviewing import page
+from keras_conceptor.reviewing.changes import describe
 from keras_conceptor.reviewing.scoring import Side
 
 # A printed table shows no more classes of a side than this.

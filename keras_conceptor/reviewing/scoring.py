@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from keras_conceptor.diagnostics import changes
-from keras_conceptor.diagnostics.changes import key_of, ratio
-from keras_conceptor.diagnostics.comparing import Name, Pair
+from keras_conceptor.reviewing import changes
+from keras_conceptor.reviewing.changes import key_of, ratio
+from keras_conceptor.reviewing.comparing import Name, Pair
 
 #: An old answer of this probability or more was sure.
 SURE = 0.9

@@ -9,13 +9,13 @@ import numpy as np
 
 from keras_conceptor import _files
 from keras_conceptor.layers import TaskHeads
-from keras_conceptor.models import begin_task, consolidate, select_task
 from keras_conceptor.protection import structure
-from keras_conceptor.protection.state import Protection
+from keras_conceptor.protection.protection import Protection
 from keras_conceptor.scenarios import devices, fingerprint
 from keras_conceptor.scenarios.checkpoint import Checkpoint
 from keras_conceptor.scenarios.results import Results
 from keras_conceptor.scenarios.tasks import Task
+from keras_conceptor.training.functions import begin_task, consolidate, select_task
 
 Metric = Callable[[np.ndarray, np.ndarray], float]
 

@@ -1,4 +1,4 @@
-"""Labels that Keras would fail on in the middle of an epoch, or learn wrongly without a word."""
+"""Models and labels that Keras would fail on in the middle of an epoch, or learn wrongly."""
 
 import dataclasses
 from typing import Any
@@ -6,11 +6,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor import _keras
+from keras_conceptor.backend import internals
+from keras_conceptor.layers import ridge
 from keras_conceptor.observation import batches, losses
 from keras_conceptor.protection import structure
-from keras_conceptor.protection.state import Protection
-from keras_conceptor.replay import answers
+from keras_conceptor.protection.outputs import old_widths
+from keras_conceptor.protection.protection import Protection
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,20 +31,29 @@ class Limit:
     is_stock: bool
 
 
+def require_trainable(protection: Protection) -> None:
+    """Covers the weights that a first task has gained, and raises if one would go unprotected."""
+    model = protection.model
+    ridge.refuse_fit(model)
+    if not model.compiled:
+        raise ValueError("You must call `compile()` before training the model.")
+    if not protection.progress.finished:
+        protection.cover()
+    structure.check(model)
+
+
 def label_limits(protection: Protection) -> tuple[Any, list[Limit | None]]:
     """The model's symbolic outputs, and a limit for each; none if they cannot be told."""
-    model, outputs = protection.model, protection.notes.outputs
+    model, outputs = protection.model, protection.state.outputs
     if not (structure.has_graph(model) or outputs):
         return [], []
     if structure.has_graph(model):
-        outputs = _keras.output_structure(model)
-    elif protection.notes.growth[protection.notes.settled :]:
-        outputs = model.compute_output_spec(
-            keras.saving.deserialize_keras_object(protection.notes.inputs)
-        )
+        outputs = internals.output_structure(model)
+    elif protection.state.unsettled:
+        outputs = model.compute_output_spec(protection.state.input_specs())
     else:
-        outputs = keras.saving.deserialize_keras_object(outputs)
-    given = losses.per_output(model, _keras.compile_arguments(model).get("loss"), outputs)
+        outputs = protection.state.output_specs()
+    given = losses.per_output(model, internals.compile_arguments(model).get("loss"), outputs)
     pairs = zip(keras.tree.flatten(outputs), given, strict=True)
     return outputs, [_limit(output, loss, bool(protection.heads)) for output, loss in pairs]
 
@@ -109,7 +119,7 @@ def require_labels_of_arrays(protection: Protection, y: Any) -> None:
 
 def require_numbered_on(protection: Protection, is_marked: np.ndarray) -> None:
     """Refuses labels of one softmax that number the added classes from 0, as a new folder does."""
-    widths = answers.old_widths(protection) if protection.notes.outputs else []
+    widths = old_widths(protection) if protection.state.outputs else []
     added = len(is_marked) - widths[0] if len(widths) == 1 else 0
     if added > 0 and is_marked[:added].all() and not is_marked[added:].any():
         raise ValueError(

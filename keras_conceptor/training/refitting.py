@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 import keras
 import numpy as np
 
-from keras_conceptor import _keras
 from keras_conceptor.algebra.features import NOVEL_WEIGHT, Transport, transport_weights
+from keras_conceptor.backend import internals
 from keras_conceptor.observation import heads, losses
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.labels import Labels
 from keras_conceptor.observation.sampling import Reservoir
 from keras_conceptor.protection import soundness
-from keras_conceptor.replay import answers, refit, samples
+from keras_conceptor.protection.outputs import live
+from keras_conceptor.replay import refit, samples
 
 if TYPE_CHECKING:
     from keras_conceptor.training.session import Session
@@ -38,7 +39,7 @@ class Refit:
     """
 
     def __init__(self, session: Session) -> None:
-        self.session, self.layers = session, session.objective.solvable_layers()
+        self.session, self.layers = session, session.plan.solvable_layers()
         self.is_due = self._is_applied = False
         self._step = 0
         #: Each layer with its matrix as it was trained, and as it was solved.
@@ -49,7 +50,7 @@ class Refit:
         """Gives training back the layers that it left, unless someone has set others since."""
         if not self._is_applied:
             return
-        _keras.take_state_back(self.session.model)
+        internals.take_state_back(self.session.model)
         for layer, trained, solved in self._solved:
             if np.array_equal(heads.matrix_of(layer), solved):
                 heads.assign(layer, trained)
@@ -59,8 +60,6 @@ class Refit:
         """Unless `exact`, a recent solution's correction is added again, which is far quicker."""
         session = self.session
         if not (self.is_due and self.layers and session.sample.held and session.old_weight):
-            return
-        if session.protection.notes is not session.notes:  # Other weights have been loaded.
             return
         self.resume()
         corrections = [(layer, solved - trained) for layer, trained, solved in self._solved]
@@ -79,7 +78,7 @@ class Refit:
 
     def _solve(self) -> None:
         session = self.session
-        _keras.take_state_back(session.model)
+        internals.take_state_back(session.model)
         if soundness.ruined_weight(session.model):
             return
         parts = session.sample.by_shape()
@@ -97,7 +96,7 @@ class Refit:
             if solution is not None:
                 # As old data fades an update becomes fine-tuning, which a refit would overfit.
                 trained = heads.matrix_of(layer)
-                self._apply(layer, trained + session.protection.terms.fading * (solution - trained))
+                self._apply(layer, trained + session.terms.fading * (solution - trained))
 
 
 @dataclass(frozen=True)
@@ -116,8 +115,8 @@ class _Problem:
 
     def __init__(self, session: Session, index: int, layer: keras.Layer) -> None:
         self.session, self.index, self.layer = session, index, layer
-        self.loss, self.width = session.objective.losses[index], session.shapes[index][-1]
-        self.old_width = session.objective.old_widths[index]
+        self.loss, self.width = session.plan.losses[index], session.shapes[index][-1]
+        self.old_width = session.plan.old_widths[index]
         self.old_matrix = heads.matrix_of(layer, session.teacher)
         count = int(np.clip(_PER_CLASS * self.width, _FEWEST, _MOST))
         self.count = max(min(count, _FLOATS // max(self.old_matrix.shape)), self.width)
@@ -174,7 +173,7 @@ class _Problem:
         return _Rows(batch.x[0], batch.x[1], batch.x[2], batch.y, shares / shares.sum())
 
     def _old_rows(self, new: _Rows, blocks: list[samples.Block]) -> refit.OldRows | None:
-        session, loss, memory = self.session, self.loss, self.session.objective.memory
+        session, loss, memory = self.session, self.loss, self.session.plan.memory
         stored = memory.features_of(self.index, self.layer)
         if stored is None:
             return None
@@ -186,7 +185,7 @@ class _Problem:
         weights = np.full(len(before), session.trust)
         # The more tasks there are, the fewer of them an update's rows can speak for.
         weight = (1 if loss.of_classes else NOVEL_WEIGHT) / max(memory.mass, 1) ** 2
-        weights[: len(is_added)] = transport_weights(is_added, weight, memory.doubt)
+        weights[: len(is_added)] = transport_weights(is_added, weight, memory.sample_gap)
         transport = Transport.between(before, after, weights)
         features, labels, shares = stored.draw(self.count, self.rng, with_guesses=False)
         scores = self.head.scores(features, self.old_matrix)
@@ -197,7 +196,7 @@ class _Problem:
                 np.vstack([features, replayed.after]),
                 np.vstack([targets, replayed.labels]),
             )
-            share = session.objective.replay_weight * memory.trust()
+            share = session.plan.replay_weight * memory.trust()
             shares = np.append((1 - share) * shares, share * replayed.shares)
         among = session.tally.counts[self.index].negatives(loss, self.old_width)
         features, targets, shares = _filled(features, targets, shares)
@@ -220,13 +219,13 @@ class _Problem:
             new.after, new.old_scores, new.labels, new.shares
         )
         labels = Labels(values, np.ones(len(values), np.float32), self.width)
-        found = session.unmarked[self.index]
-        unmarked = None if found is None else found.by_class() | found.by_position(labels, scores)
+        classes = session.unmarked[self.index]
+        unmarked = (classes.by_class(), classes.by_position(labels, scores)) if classes else None
         given = losses.per_output(
-            model, _keras.compile_arguments(model)["loss"], session.scale.outputs
+            model, internals.compile_arguments(model)["loss"], session.scale.outputs
         )
         own = losses.resolved(
-            answers.live(session.protection, given)[self.index], labels.is_sparse, self.loss
+            live(session.protection, given)[self.index], labels.is_sparse, self.loss
         )
         return refit.NewRows(
             features, values, labels.dense(), session.new_weight * shares, unmarked, own

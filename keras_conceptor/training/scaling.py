@@ -1,15 +1,17 @@
 """The size of the loss that is being minimized, to which the penalty is scaled."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_conceptor import _keras
+from keras_conceptor.backend import internals
 from keras_conceptor.observation import batches, forward, losses
 from keras_conceptor.observation.batches import Batch
-from keras_conceptor.protection.state import Protection
+from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay.tally import Tally
+from keras_conceptor.state.output_loss import OutputLoss
 
 # The loss is read again when the spread of a new head's labels has moved by this factor.
 _MOVED = 1.25
@@ -26,8 +28,8 @@ class LossScale:
 
     def __init__(self, protection: Protection, weights: forward.Values) -> None:
         self.protection, self.model, self.weights = protection, protection.model, weights
-        self.known = protection.notes.losses.get(protection.head_key(protection.progress.open))
-        self.losses: list[losses.OutputLoss] = []
+        self.known = protection.state.losses.get(protection.head_key(protection.progress.open))
+        self.losses: list[OutputLoss] = []
         self.by_output: list[float] = []
         self.outputs: Any = []
         self.places: list[int] = []
@@ -41,14 +43,14 @@ class LossScale:
         x = batches.shaped(self.model, forward.first_rows(self.model, batch, 64).x)
         self.answers = forward.answers(self.protection, x, self.weights, len(batches.arrays(x)[0]))
         self.outputs, self.batch_size = self.answers.outputs, len(batch)
-        self._read([x["spread"] if x["family"] == "other" else None for x in self.known or ()])
-        compiled = keras.tree.flatten(_keras.compile_arguments(self.model).get("loss"))[0]
+        self._read()
+        compiled = keras.tree.flatten(internals.compile_arguments(self.model).get("loss"))[0]
         self.is_by_weight = getattr(compiled, "reduction", None) == "mean_with_sample_weight"
         self.is_masked = self.answers.mask is not None or self.losses[0].ignored is not None
         mask = self.answers.mask
         masks = [mask is not None and np.array_equal(_real(a), mask) for a in batches.arrays(x)]
         self._padded = masks.index(True) if any(masks) else None
-        known = [losses.OutputLoss(**each) for each in self.known or ()] or self.losses
+        known = self.known or self.losses
         self.places = [place for place, loss in enumerate(known) if loss.family != "none"]
         return [self.answers.scores(place, known[place]).shape for place in self.places]
 
@@ -70,7 +72,7 @@ class LossScale:
 
     def of(self, tally: Tally) -> float:
         """Roughly the loss of a model that knows nothing. A new head's labels give their spread."""
-        notes = self.protection.notes
+        state = self.protection.state
         if not self.known and self.losses:
             counts = iter(tally.counts)
             spreads = [next(counts).spread if x.family != "none" else 0 for x in self.losses]
@@ -80,11 +82,11 @@ class LossScale:
                 for x, s in pairs
             ):
                 self._read([each or None for each in spreads])
-        own = 0.0 if losses.has_compiled_loss(self.model) else notes.own_scale
-        return own or sum(self.by_output) or notes.unit or 1.0
+        own = 0.0 if losses.has_compiled_loss(self.model) else state.own_loss_scale
+        return own or sum(self.by_output) or state.loss_unit or 1.0
 
-    def _read(self, spreads: list[float | None]) -> None:
-        self.losses = self.answers.read_losses(self.model, spreads)
+    def _read(self, spreads: Sequence[float | None] = ()) -> None:
+        self.losses = self.answers.read_losses(self.model, self.known or (), spreads)
         self.by_output = [x.scale * (self.batch_size if x.summed else 1) for x in self.losses]
 
 

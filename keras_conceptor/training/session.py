@@ -2,30 +2,48 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_conceptor import _keras, backend
+from keras_conceptor import backend
+from keras_conceptor.backend import internals
 from keras_conceptor.observation import batches, losses
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.labels import Labels
 from keras_conceptor.observation.sampling import Reservoir
 from keras_conceptor.observation.trunk import FeatureCache, Trunk
 from keras_conceptor.protection import structure
-from keras_conceptor.protection.state import Protection
+from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay import answers, encoding, samples, tally
+from keras_conceptor.replay.extras import ByRow, Extras, FedBatch, OutputTerms
+from keras_conceptor.replay.plan import Plan
 from keras_conceptor.replay.unmarked import Unmarked
 from keras_conceptor.training import checks
-from keras_conceptor.training.objective import Objective
 from keras_conceptor.training.refitting import Refit
 from keras_conceptor.training.scaling import LossScale
 
 #: The samples of a step, as a share of its batch, and the fewest.
 REPLAY_SHARE, MIN_REPLAY = 0.5, 8
 _SAMPLE_ROWS = 4096
+
+
+@dataclasses.dataclass(frozen=True)
+class Terms:
+    """What `update` asks of one `fit`.
+
+    Attributes:
+        fading: The factor, from 0 to 1, by which finished tasks count.
+        least_weight: What the new data counts at least, if the largest task counts 1.
+        is_update: Whether this is a part of `update`, which reviews the result or undoes it.
+    """
+
+    fading: float = 1.0
+    least_weight: float = 0.0
+    is_update: bool = False
 
 
 class Session:
@@ -37,11 +55,12 @@ class Session:
     """
 
     def __init__(self, protection: Protection) -> None:
-        self.protection, self.model, self.notes = protection, protection.model, protection.notes
-        self.objective, self.key = Objective(protection), _key(protection)
+        self.protection, self.model, self.terms = protection, protection.model, Terms()
+        self.state = protection.state
+        self.plan, self.key = Plan(protection), _key(protection)
         self.sites = structure.sites_of(self.model)
         self.mass = max((site.task_weight for site in self.sites), default=0.0)
-        self.teacher = answers.last_state(protection) if self.objective.dial else {}
+        self.teacher = answers.last_state(protection) if self.plan.old_data_weight else {}
         self.scale = LossScale(protection, self.teacher)
         self.limits = checks.label_limits(protection)
         self.samples: samples.Samples | None = None
@@ -57,46 +76,43 @@ class Session:
         )
         self.refit = Refit(self)
         self.step = max((int(np.array(site.clock)[1]) for site in self.sites), default=0)
-        self.counts_by_rows = self.objective.dial and not (
+        self.counts_by_rows = self.plan.old_data_weight and not (
             protection.heads and protection.progress.open == protection.progress.finished
         )
 
     @classmethod
-    def of(cls, protection: Protection) -> Session:
-        """To be called before training, while the model's variables can be read."""
+    def of(cls, protection: Protection, terms: Terms) -> Session:
+        """Goes on with the task's session, or starts one. The variables must be readable."""
         session = protection.session
-        if (
-            session is None
-            or session.notes is not protection.notes
-            or session.key != _key(protection)
-        ):
+        if not isinstance(session, Session) or session.key != _key(protection):
             session = protection.session = cls(protection)
+        session.terms = terms
         # As far as samples are like real inputs, replay takes its share of the old loss from the
-        # penalty, and shows what the allowance was for.
-        objective = session.objective
-        doubt = objective.memory.doubt if objective.replay else 1.0
+        # penalty, and shows what the curvature_scale was for.
+        plan = session.plan
+        sample_gap = plan.memory.sample_gap if plan.replay else 1.0
         for site in session.sites:
             site.strength.assign(
-                doubt + (1 - doubt) * (1 - objective.replay_weight) / site.allowance
+                sample_gap + (1 - sample_gap) * (1 - plan.replay_weight) / site.curvature_scale
             )
         return session
 
     @property
     def old_weight(self) -> float:
         """What the old data counts, if the largest task counts 1."""
-        return self.objective.dial * self.protection.terms.fading * self.mass
+        return self.plan.old_data_weight * self.terms.fading * self.mass
 
     @property
     def new_weight(self) -> float:
-        if not (self.counts_by_rows and self.notes.rows and self.tally):
+        if not (self.counts_by_rows and self.state.largest_rows and self.tally):
             return 1.0
-        return min(max(self.tally.rows / self.notes.rows, self.protection.terms.least_weight), 1.0)
+        return min(max(self.tally.rows / self.state.largest_rows, self.terms.least_weight), 1.0)
 
     @property
     def novelty(self) -> float:
         """The share of the labels so far that are of new classes."""
         assert self.tally is not None
-        outputs = zip(self.objective.losses, self.tally.counts, self.old_shares, strict=False)
+        outputs = zip(self.plan.losses, self.tally.counts, self.old_shares, strict=False)
         pairs = [(count.sums, old) for loss, count, old in outputs if loss.of_classes]
         return tally.novelty(pairs)
 
@@ -108,13 +124,17 @@ class Session:
     @property
     def trust(self) -> float:
         """In the samples, by the labels so far."""
-        return self.objective.memory.trust(self.novelty)
+        return self.plan.memory.trust(self.novelty)
+
+    def refit_layers(self, exact: bool = True) -> None:
+        if self.protection.session is self:  # It is not if other weights have been loaded.
+            self.refit.run(exact)
 
     def end_epoch(self) -> None:
         if self.tally is not None:
             self.tally.epoch_rows = 0
             kinds = [
-                (x.family, len(s)) for x, s in zip(self.objective.losses, self.shapes, strict=False)
+                (x.family, len(s)) for x, s in zip(self.plan.losses, self.shapes, strict=False)
             ]
             if kinds == [("softmax", 2)]:
                 checks.require_numbered_on(self.protection, self.tally.counts[0].marked > 0)
@@ -123,13 +143,11 @@ class Session:
     def note(self) -> None:
         """Leaves the counts where a file will have them."""
         if self.tally is not None and self.protection.session is self:
-            self.notes.tally = self.tally.to_json()
+            self.protection.commit(tally=self.tally.to_json())
 
-    def feed(self, data: Any) -> tuple[dict[str, Any], list[dict[str, np.ndarray]]]:
-        """Counts a batch. Returns what its step needs: for all rows, and by row for each output."""
-        batch = Batch(
-            *keras.utils.unpack_x_y_sample_weight(keras.tree.map_structure(backend.to_numpy, data))
-        )
+    def feed(self, data: Any) -> FedBatch:
+        """Counts a batch. Returns it with what its step needs."""
+        batch = batches.unpacked(self.model, keras.tree.map_structure(backend.to_numpy, data))
         checks.require_labels(self.model, batch.y)
         checks.require_known_labels(self.protection, batch.y, self.limits)
         if self.tally is None:
@@ -149,38 +167,37 @@ class Session:
 
         own = tally.step_weight(self.new_weight, self.news) if self.old_weight else 1.0
         size = self.scale.of(self.tally) * self.tally.usual_weight
-        replayed = self.old_weight * self.objective.replay_weight * self.trust if self.stream else 0
-        scales = [
-            self.protection.terms.fading * size / (self.notes.unit or size),
-            own,
-            size * replayed,
-        ]
-        shared: dict[str, Any] = {"scales": np.array(scales, np.float32)}
-        shared["outputs"] = [self._adjustments(index, own, replayed) for index in range(len(rows))]
+        replayed = self.old_weight * self.plan.replay_weight * self.trust if self.stream else 0
+        penalty = self.terms.fading * size / (self.state.loss_unit or size)
         # Samples of no weight are left out, unless the steps of one execution must be alike.
-        if self.stream is not None and (replayed or self.model.steps_per_execution > 1):
-            shared["entries"], shared["targets"] = self.stream[self.step]
-            shared["fixed"] = self.stream.kind.fixed
+        is_replayed = replayed or self.model.steps_per_execution > 1
+        extras = Extras(
+            np.array(penalty, np.float32),
+            np.array(own, np.float32),
+            np.array(size * replayed, np.float32),
+            [self._output_terms(index, own, replayed) for index in range(len(rows))],
+            self.stream[self.step] if self.stream is not None and is_replayed else (),
+        )
         self.step += 1
-        return shared, rows
+        return FedBatch(data, extras, rows)
 
     def _start(self, batch: Batch) -> None:
         """The first batch shows the model's outputs, and the size of a batch."""
-        objective, memory = self.objective, self.objective.memory
+        plan, memory = self.plan, self.plan.memory
         self.shapes = self.scale.read(batch)
-        self.tally = tally.Tally.resumed(self.notes.tally, [shape[-1] for shape in self.shapes])
-        if objective.losses or objective.replay:
+        self.tally = tally.Tally.resumed(self.state.tally, [shape[-1] for shape in self.shapes])
+        if plan.losses or plan.replay:
             self.samples = samples.Samples(
                 self.protection, memory, self.teacher, sum(math.prod(x[1:]) for x in self.shapes)
             )
-        if objective.replay is not None and self.samples is not None:
+        if plan.replay is not None and self.samples is not None:
             size = max(int(REPLAY_SHARE * len(batch)), MIN_REPLAY)
-            self.stream = samples.Stream(self.samples, objective.replay, size)
-        outputs = zip(objective.losses, objective.old_widths, self.shapes, strict=False)
+            self.stream = samples.Stream(self.samples, plan.replay, size)
+        outputs = zip(plan.losses, plan.old_widths, self.shapes, strict=False)
         for index, (loss, old_width, shape) in enumerate(outputs):
             self.old_shares.append(shares := memory.shares(index, old_width, shape[-1]))
             found = Unmarked.of(loss, self.tally.counts[index], shares, old_width, len(shape))
-            self.unmarked.append(None if objective.is_old_labelled else found)
+            self.unmarked.append(None if plan.is_old_labelled else found)
 
     def entries(self, x: Any) -> list[np.ndarray] | None:
         return encoding.entries(self.model, batches.shaped(self.model, x))
@@ -199,10 +216,10 @@ class Session:
             found.append(None if each is None or loss.family == "none" else each.masked(mask))
         return found
 
-    def _count(self, batch: Batch, labels: list[Labels | None]) -> list[dict[str, np.ndarray]]:
+    def _count(self, batch: Batch, labels: list[Labels | None]) -> ByRow:
         """Returns, for each output, the targets of its unmarked classes if it can have any."""
         assert self.tally is not None
-        widths = [*self.objective.old_widths, *(shape[-1] for shape in self.shapes)]
+        widths = [*self.plan.old_widths, *(shape[-1] for shape in self.shapes)]
         for count, each, old_width in zip(self.tally.counts, labels, widths, strict=False):
             if each is not None:
                 count.add(each, old_width)
@@ -211,7 +228,7 @@ class Session:
             if entries := self.features(batch.x) if self.features else self.entries(batch.x):
                 scores = answers.find(self.protection, entries, self.teacher, len(batch)).scores
         return [
-            {} if unmarked is None or each is None else unmarked.add(each, old)
+            () if unmarked is None or each is None else unmarked.add(each, old)
             for unmarked, each, old in zip(self.unmarked, labels, scores, strict=False)
         ]
 
@@ -220,16 +237,16 @@ class Session:
         solved = [each if index in self.refit.layers else None for index, each in enumerate(labels)]
         pairs = [(None, None) if x is None else (x.values, x.weights) for x in solved]
         groups = np.zeros(len(batch), np.int64)
-        for loss, each in zip(self.objective.losses[:1], labels, strict=False):
+        for loss, each in zip(self.plan.losses[:1], labels, strict=False):
             if each is not None:
                 groups = each.classes(loss).reshape(len(batch), -1).max(axis=1) + 1
         x = batches.shaped(self.model, batch.x)
         return Batch(x, *map(list, zip(*pairs, strict=True))), groups
 
-    def _adjustments(self, index: int, own: float, replayed: float) -> dict[str, np.ndarray]:
+    def _output_terms(self, index: int, own: float, replayed: float) -> OutputTerms:
         assert self.tally is not None
-        loss, count = self.objective.losses[index], self.tally.counts[index]
-        among = count.negatives(loss, self.objective.old_widths[index])
+        loss, count = self.plan.losses[index], self.tally.counts[index]
+        among = count.negatives(loss, self.plan.old_widths[index])
         shift = np.zeros(len(among))
         if loss.of_classes and count.total:
             replayed = (
@@ -237,15 +254,15 @@ class Session:
             )
             true = (self.new_weight, self.old_weight * among)
             shift = tally.shift(loss, count.shares, self.old_shares[index], (own, replayed), true)
-        found = {"shift": shift, "among": among}
-        if unmarked := self.unmarked[index]:
-            scale = self.scale.by_output[self.scale.places[index]]
-            found |= {**unmarked.by_class(), "scale": np.array(scale)}
-        return {key: each.astype(np.float32) for key, each in found.items()}
+        scale, unmarked = self.scale.by_output[self.scale.places[index]], self.unmarked[index]
+        classes = unmarked.by_class() if unmarked else ()
+        return OutputTerms(
+            shift.astype(np.float32), among.astype(np.float32), np.array(scale, np.float32), classes
+        )
 
 
 def _key(protection: Protection) -> tuple[Any, ...]:
     """Differs whenever a session can no longer go on."""
     model = protection.model
     flags = [(id(each), each.trainable) for each in structure.variables_of(model)]
-    return protection.progress.moment, id(_keras.compile_arguments(model)), flags
+    return protection.progress.moment, id(internals.compile_arguments(model)), flags

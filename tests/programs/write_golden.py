@@ -7,7 +7,7 @@ import numpy as np
 from keras import layers
 
 import keras_conceptor as kc
-from keras_conceptor.memory.records import FORMAT_VERSION
+from keras_conceptor.state.records import FORMAT_VERSION
 
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 

@@ -1,0 +1,21 @@
+"""Making one protected model out of others, and taking an update back."""
+
+from keras_conceptor.editing.grow import add_classes, add_words, grow
+from keras_conceptor.editing.merge import merge
+from keras_conceptor.editing.protect import protect
+from keras_conceptor.editing.trade_off import trade_off
+from keras_conceptor.editing.undo import blend, rollback
+from keras_conceptor.editing.update import UpdateRejected, update
+
+__all__ = [
+    "UpdateRejected",
+    "add_classes",
+    "add_words",
+    "blend",
+    "grow",
+    "merge",
+    "protect",
+    "rollback",
+    "trade_off",
+    "update",
+]

@@ -1,0 +1,50 @@
+"""What the units of an output layer mean."""
+
+import re
+
+import keras
+
+from keras_conceptor.backend import internals
+from keras_conceptor.layers import RidgeHead
+from keras_conceptor.observation import losses
+from keras_conceptor.protection import paths, resizing
+from keras_conceptor.protection.protection import Protection
+
+
+def are_labels(model: keras.Model, layer: keras.Layer) -> bool:
+    """Whether each unit has a sigmoid of its own, in the model or in its loss."""
+    if isinstance(layer, RidgeHead):
+        return False
+    protection, path = Protection.of(model), paths.follow(model, layer)
+    recorded = protection.state.losses.get(protection.head_key(), [])
+    families = {x.family for i, x in enumerate(recorded) if i in path.outputs}
+    if families & {"sigmoid", "softmax"}:
+        return "sigmoid" in families
+    # `consolidate` has read no loss of classes, so the names of the loss and the activation decide.
+    compiled = internals.compile_arguments(model).get("loss")
+    compiled = losses.per_output(model, compiled, internals.output_structure(path.graph))
+    names = [_name(x) for i, x in enumerate(compiled) if i in path.outputs]
+    names += [_name(getattr(x, "activation", x)) for x in (layer, *path.between)]
+    return any(re.fullmatch("sigmoid|bce|binary.*crossentropy", name) for name in names)
+
+
+def require_consolidated(model: keras.Model) -> None:
+    """Raises if added classes have been trained since the last `consolidate`.
+
+    Nothing remembers those yet, so an update on further classes would erase them.
+    """
+    protection, found = Protection.of(model), resizing.candidates(model)
+    for entry in protection.state.unsettled if protection.progress.started else ():
+        layer = found[entry["layer"]]
+        is_head = paths.is_plain_matrix(layer) and paths.follow(model, layer).is_output
+        if is_head and resizing.has_learned(layer, entry):
+            raise RuntimeError(
+                f"The classes that were last added to layer '{layer.name}' are trained but not "
+                "consolidated, so training further ones would erase them. Call "
+                "`model.consolidate(x, y)` with their data first, or `rollback(model)`."
+            )
+
+
+def _name(item: object) -> str:
+    name = item if isinstance(item, str) else getattr(item, "__name__", type(item).__name__)
+    return name.lower()

@@ -1,0 +1,191 @@
+"""More neurons, classes or words. Each call returns a copy, compiled if the model was."""
+
+import math
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import layers
+
+from keras_conceptor import _checks
+from keras_conceptor.backend import internals
+from keras_conceptor.editing import classes, duplicate
+from keras_conceptor.layers import RidgeHead
+from keras_conceptor.protection import paths, resizing, structure, vocabulary
+from keras_conceptor.state import guard
+from keras_conceptor.training import attaching
+
+
+def grow(model: keras.Model, layer_name: str, units: int) -> keras.Model:
+    """A copy of the model with `units` more neurons, filters or table rows in one protected layer.
+
+    The new neurons are free, and nothing reads them yet, so every task's output is as before.
+    Growing an output layer is `add_classes`. The copy's optimizer starts afresh.
+    """
+    attaching.adopt(model)
+    growable = [layer for layer in resizing.candidates(model) if _can_grow(layer)]
+    found = [layer for layer in growable if layer.name == layer_name]
+    if len(found) != 1:
+        raise ValueError(
+            "`layer_name` must name one protected Dense layer, Embedding or convolution "
+            f"(ungrouped, channels last). This model has {[x.name for x in growable]}. "
+            f"Received: {layer_name!r}"
+        )
+    layer, units = found[0], _checks.count("units", units)
+    is_table = isinstance(layer, layers.Embedding)
+    if isinstance(layer, RidgeHead) or not is_table and paths.follow(model, layer).is_output:
+        return _with_classes(model, layer, units, old_labelled=False)
+    _require_room(layer, units)
+    copy, grown = _changed(model, layer, units)
+    if not is_table:
+        _wake_new_neurons(grown, resizing.size_of(layer))
+    return copy
+
+
+def add_classes(
+    model: keras.Model, count: int, output: int | str | None = None, *, old_labelled: bool = False
+) -> keras.Model:
+    """A copy of the model with `count` more classes, numbered after the old ones.
+
+    `fit` on the new classes alone then keeps the old ones, and all of them in balance. A
+    `RidgeHead` learns them from `consolidate(new_x, new_y)`. Under a softmax or CTC every old
+    answer stays as it was. Under a sigmoid each new class is an independent label, and starts off.
+
+    ```python
+    model.consolidate(old_x)
+    model = add_classes(model, 27)
+    model.fit(new_x, new_y)
+    ```
+
+    Args:
+        model: A protected model that ends in a Dense layer, convolution or `RidgeHead`, with or
+            without a softmax or sigmoid. The layer may have LoRA, and its outputs may be scaled
+            by one number, as in a cosine classifier.
+        count: The number of new classes.
+        output: Which of several outputs, by name or number.
+        old_labelled: Under sigmoids, or with a label for each position, an old class that the
+            update's data never marks counts as not annotated. `True` says that it is really absent.
+
+    Returns:
+        The copy, compiled if the model was.
+
+    Raises:
+        RuntimeError: If classes that were added before are trained and not yet consolidated.
+    """
+    count = _checks.count("count", count)
+    if not isinstance(old_labelled, bool | np.bool_):
+        raise ValueError(
+            f"`old_labelled` must be True or False. Received: old_labelled={old_labelled!r}"
+        )
+    if attaching.adopt(model).heads:
+        raise ValueError("This model has a head per task. Give new classes one with `begin_task`.")
+    layer = paths.output_layer(model, output)
+    if layer is None or not (paths.is_plain_matrix(layer) or isinstance(layer, RidgeHead)):
+        raise ValueError(
+            f"The output of model '{model.name}' does not come from a RidgeHead, or a Dense layer "
+            "or convolution (not quantized, and with no tied weights), so classes cannot be "
+            "added to it."
+        )
+    if resizing.size_of(layer) == 1 and classes.are_labels(model, layer):
+        warnings.warn(
+            f"Layer '{layer.name}' is one sigmoid unit, so it gains {count} independent label(s), "
+            "to be trained with binary cross-entropy. For classes that exclude each other, first "
+            "give the stripped model a `Dense(2, 'softmax')` head, with zeros for class 0 and this "
+            "layer's weights for class 1. Then `protect`, `consolidate` and `add_classes`.",
+            stacklevel=2,
+        )
+    return _with_classes(model, layer, count, bool(old_labelled))
+
+
+def add_words(
+    model: keras.Model, words: Iterable[Any], layer_name: str | None = None
+) -> keras.Model:
+    """A copy of the model that knows these words, category values or ids too.
+
+    Old words keep their ids and vectors, and a new one starts as the unknown word was. The new
+    ones are appended in sorted order. If `max_tokens` has no room for all, the commonest are taken.
+
+    ```python
+    model = add_words(model, new_texts)
+    model.fit(new_texts, new_labels)
+    ```
+
+    Args:
+        model: A protected model with a `TextVectorization`, `StringLookup` or `IntegerLookup` in
+            it, such as one that starts at the `get_inputs()` of a `FeatureSpace`. Every table or
+            layer that reads the lookup grows with it.
+        words: Any that it knows already are skipped. A `TextVectorization` standardizes and splits
+            each entry as it does its inputs. If every entry is one token, they are words, and all
+            are taken. Otherwise all are texts, and a word is taken only if three different ones
+            have it, because every copy of the model shows its vocabulary.
+        layer_name: Which of several lookups: its name, or that of the feature that it reads.
+
+    Returns:
+        The copy, compiled if the model was.
+    """
+    attaching.adopt(model)
+    layer = vocabulary.find(model, layer_name)
+    new, lookup = vocabulary.choose(layer, words), internals.lookup_of(layer)
+    tables = paths.tables_of(model, layer) if lookup.output_mode == "int" else []
+    rows = [x.input_dim if isinstance(x, layers.Embedding) else x.num_tokens for x in tables]
+    return _changed(model, layer, len(new), words=new, rows=rows, max_tokens=lookup.max_tokens)[0]
+
+
+def _can_grow(layer: keras.Layer) -> bool:
+    return (
+        isinstance(layer, RidgeHead)
+        or bool(guard.sites_on(internals.own_weights(layer)))
+        and (isinstance(layer, layers.Embedding) or paths.is_plain_matrix(layer))
+    )
+
+
+def _with_classes(
+    model: keras.Model, layer: keras.Layer, count: int, old_labelled: bool
+) -> keras.Model:
+    if isinstance(layer, RidgeHead) and layer.units == 1 and layer.progress.finished:
+        raise ValueError(
+            f"RidgeHead '{layer.name}' has one unit, so it has read its labels as numbers and not "
+            "as classes. Start with `units=2` or more."
+        )
+    _require_room(layer, count)
+    classes.require_consolidated(model)
+    sigmoid = classes.are_labels(model, layer)
+    return _changed(model, layer, count, sigmoid=sigmoid, old_labelled=old_labelled)[0]
+
+
+def _require_room(layer: keras.Layer, units: int) -> None:
+    width = resizing.size_of(layer)
+    if isinstance(layer, RidgeHead):
+        layer.require_room(layer.kernel.shape[0], width + units)
+        return
+    # Each weight has a frozen part, a gradient and an optimizer's state; its moments are square.
+    each = math.prod(internals.own_weights(layer)[0].shape) // width
+    square = 0 if isinstance(layer, layers.Embedding) else (width + units) ** 2
+    _checks.room(layer.name, 32 * each * (width + units) + 8 * square, "Add fewer `units`.")
+
+
+def _changed(
+    model: keras.Model, layer: keras.Layer, count: int, **more: object
+) -> tuple[keras.Model, keras.Layer]:
+    protection = duplicate.duplicate(model)
+    pairs = zip(resizing.candidates(model), resizing.candidates(protection.model), strict=True)
+    target = next(new for old, new in pairs if old is layer)
+    if count:
+        resizing.change(protection, target, resizing.size_of(layer) + count, **more)
+    duplicate.compile_like(protection.model, model)
+    return protection.model, target
+
+
+def _wake_new_neurons(layer: keras.Layer, width: int) -> None:
+    """Gives them their random increment now: an open or reopened task would not."""
+    weight = internals.stored_weight(layer, "kernel")
+    kernel, (site,) = np.array(weight), structure.matrices_of(layer)
+    rng = site.random_generator(kernel.shape[-1])
+    if site.task_weight:
+        noise = site.split(site.method.random_increment(site, rng))[0]
+    else:
+        noise = rng.standard_normal(kernel.shape) / math.sqrt(site.linear.input_dim)
+    kernel[..., width:] = noise[..., width:]
+    weight.assign(kernel)

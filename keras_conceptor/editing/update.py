@@ -1,0 +1,265 @@
+"""`update`: fit, review, and then consolidate or roll back."""
+
+import copy
+import dataclasses
+import gc
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_conceptor import _checks
+from keras_conceptor.editing import checkpoints
+from keras_conceptor.editing.undo import rollback
+from keras_conceptor.observation import batches
+from keras_conceptor.observation.batches import Batch
+from keras_conceptor.protection import optimizers
+from keras_conceptor.protection.protection import Protection
+from keras_conceptor.reviewing import Review, comparing, holding_out, judging
+from keras_conceptor.reviewing.holding_out import Split
+from keras_conceptor.reviewing.scoring import Side
+from keras_conceptor.training import attaching, callbacks, checks
+from keras_conceptor.training.functions import consolidate
+from keras_conceptor.training.session import Session, Terms
+
+#: What `decay="auto"` tries: from keeping all, to little more than fine-tuning.
+DECAYS = (1.0, 0.3, 0.1)
+#: What corrections count at least, if the largest task counts 1. By their rows they would change
+#: nothing, and at 1 they cost other answers.
+CORRECTIONS_WEIGHT = 0.2
+# The callbacks that steer training and write nothing. Only these take part in the trials.
+_STEERING = (
+    keras.callbacks.EarlyStopping,
+    keras.callbacks.LearningRateScheduler,
+    keras.callbacks.ReduceLROnPlateau,
+)
+
+
+class UpdateRejected(RuntimeError):
+    """`update` refused an update, and the model is as it was at the last `consolidate`.
+
+    Attributes:
+        review: The `Review`, with the reasons.
+
+    Example:
+
+    ```python
+    try:
+        update(model, new_x, new_y)
+    except UpdateRejected as error:
+        error.review.save("rejected.html")
+    ```
+    """
+
+    def __init__(self, review: Review) -> None:
+        super().__init__(review)
+        self.review = review
+
+    def __str__(self) -> str:
+        lines = ["The update was rejected, and the model is as at the last `consolidate`."]
+        return "\n- ".join(lines + self.review.reasons)
+
+
+def update(
+    model: keras.Model,
+    x: Any,
+    y: Any = None,
+    *,
+    old: Any = None,
+    accept: Callable[[Review], bool] | None = None,
+    decay: float | str = 1,
+    corrections: bool = False,
+    **fit_options: Any,
+) -> Review:
+    """Trains on new data, reviews the result, and consolidates it if it is sound.
+
+    A tenth of the data is held out for the review, unless there is `validation_data` or the data
+    is tiny. All of it is consolidated. On a rejection, an error or Ctrl-C, the model goes back to
+    the last `consolidate`, so classes and words that were added since go too, and the files that
+    callbacks saved it to are as before. A bad argument raises before training and changes nothing.
+
+    Args:
+        model: A protected model that is compiled and consolidated. It is changed in place.
+        x: The new data, in any form that `fit` takes and that can be read more than once.
+        y: Its labels, unless `x` carries them.
+        old: As for `review`. It is never trained on.
+        accept: A further test, given the `Review` of an update that has passed.
+        decay: The factor, from 0 to 1, by which all earlier data counts, in this training and from
+            now on. Below 1, the review lets old answers give way. With "auto", for data in order
+            of time, several are tried, and the one that best predicts the latest rows is used.
+        corrections: Whether these are a few examples that the model gets wrong, with their right
+            labels. They then count for more than their number, and none is held out.
+        **fit_options: For `fit`. `validation_split` is the share to hold out.
+
+    Returns:
+        The `Review`.
+
+    Raises:
+        UpdateRejected: If the review fails, or `accept` returns false.
+
+    Example:
+
+    ```python
+    model = add_classes(model, 27)
+    review = update(model, new_x, new_y, epochs=5)
+    review.save("review.html")
+    ```
+    """
+    judging.consolidated(model, "update")
+    protection, options = attaching.adopt(model), dict(fit_options)
+    _check(model, accept, decay, options)
+    gc.collect()  # The model that `add_classes` copied is a cycle, and as large as this one.
+    before = protection.state
+    try:
+        with checkpoints.undone_on_failure(model, callbacks.listed(options.get("callbacks"))):
+            return _update(protection, Batch(x, y), old, accept, decay, corrections, options)
+    except BaseException as error:
+        # A `fit` that fails before its first step has put the same state back.
+        is_bad_argument = isinstance(error, ValueError | TypeError)
+        if not (is_bad_argument and protection.state is before):
+            rollback(model)
+        raise
+
+
+def _update(
+    protection: Protection,
+    data: Batch,
+    old: Any,
+    accept: Callable[[Review], bool] | None,
+    decay: float | str,
+    corrections: bool,
+    options: dict[str, Any],
+) -> Review:
+    model = protection.model
+    steps, share = options.get("steps_per_epoch"), options.pop("validation_split", None) or 0.0
+    data = holding_out.checked(Batch(data.x, data.y, options.pop("sample_weight", None)), steps)
+    old = judging.old_data(old)
+    if old is not None:  # So that a fault in it shows before training.
+        old = holding_out.checked(old, None, "old")
+        judging.census(protection, comparing.read(model, old))
+    validation = judging.old_data(options.get("validation_data"), "validation_data")
+    # An epoch may be a small part of a dataset. If it has no end, training shows its size.
+    steps = steps and holding_out.is_dataset(data.x) and (batches.length_of(data.x) or steps)
+    steps = steps or None
+    if validation is None and corrections:
+        split = latest = Split(data, data, steps, "every correction is to be learned")
+    elif validation is None:
+        split = holding_out.split(data, steps, share)
+        latest = holding_out.split(data, steps, share, latest=True) if decay == "auto" else split
+    else:
+        count = options.get("validation_steps")
+        validation = holding_out.checked(validation, count, "validation_data")
+        split = latest = Split(data, validation, count)
+    if decay == "auto" and latest.not_held_out == holding_out.NO_ORDER:
+        raise ValueError(
+            "`decay='auto'` needs data in order of time, and cannot tell the latest batches of "
+            "this dataset. Give arrays, or the latest data as `validation_data`."
+        )
+    counts = _count_labels(protection, data, steps)
+    if split.train is not data and holding_out.is_dataset(data.x):
+        held = judging.census(protection, split.read(model))[0]
+        if any(holding_out.starves(held[name], counts[name], share) for name in held):
+            split = Split(data, data, None, holding_out.STARVED)
+
+    factor = _best_decay(protection, latest, options, share) if decay == "auto" else float(decay)
+    _fit(protection, split, Terms(factor, CORRECTIONS_WEIGHT * corrections, True), options, share)
+    session = protection.session
+    if steps and isinstance(session, Session) and session.different_rows.covering > steps:
+        steps = session.different_rows.covering
+        counts = _count_labels(protection, data, steps)
+        split = dataclasses.replace(split, steps=steps) if split.not_held_out else split
+    leeway = 1.0 if decay == "auto" and not latest.not_held_out else 1 - factor
+    review = judging.judge(
+        protection, split.read(model), old, counts, factor, leeway, split.not_held_out, corrections
+    )
+    if review.passed and accept is not None and not accept(review):
+        review = dataclasses.replace(review, reasons=["`accept` refused the update."])
+    if not review.passed:
+        raise UpdateRejected(review)
+    consolidate(
+        model,
+        data.x,
+        data.y,
+        sample_weight=data.weights,
+        decay=factor,
+        steps=steps or batches.length_of(data.x),
+        verbose=options.get("verbose", "auto"),
+    )
+    return review
+
+
+def _count_labels(protection: Protection, data: Batch, steps: int | None) -> judging.Counts:
+    """Reads all labels, and raises for any that training cannot use or a review would fail."""
+    model, limits = protection.model, checks.label_limits(protection)
+
+    def checked() -> Iterator[Batch]:
+        for batch in comparing.read(model, data, steps):
+            checks.require_labels(model, batch.y)
+            checks.require_known_labels(protection, batch.y, limits)
+            yield batch
+
+    counts, faults = judging.census(protection, checked())
+    if faults:
+        unseen = Side("nothing: the update was refused before training")
+        raise UpdateRejected(Review(model.name, [x.text for x in faults], [], unseen, unseen))
+    return counts
+
+
+def choose_decay(losses: Mapping[float, Sequence[float]]) -> float:
+    """The largest decay whose loss, example by example, is within a standard error of the best."""
+    arrays = {decay: np.asarray(each) for decay, each in losses.items()}
+    best = min(arrays.values(), key=np.mean)
+    gaps = {decay: each - best for decay, each in arrays.items()}
+    return max(
+        decay for decay, gap in gaps.items() if gap.mean() <= gap.std() / math.sqrt(len(gap))
+    )
+
+
+def _check(model: keras.Model, accept: Any, decay: Any, options: dict[str, Any]) -> None:
+    if not model.compiled:
+        raise ValueError("You must call `compile()` before `update`.")
+    if accept is not None and not callable(accept):
+        raise ValueError(f"`accept` must be a function of a review. Received: accept={accept!r}")
+    if isinstance(decay, str) and decay != "auto":
+        raise ValueError(f"`decay` must be from 0 to 1, or 'auto'. Received: decay={decay!r}")
+    if not isinstance(decay, str):
+        _checks.share("decay", decay)
+    _checks.share("validation_split", options.get("validation_split") or 0)
+    if unknown := sorted(set(options) - set(inspect.signature(keras.Model.fit).parameters)):
+        raise TypeError(f"Neither `update` nor `fit` has these arguments: {unknown}")
+
+
+def _fit(
+    protection: Protection, split: Split, terms: Terms, options: dict[str, Any], share: float
+) -> None:
+    if share and not split.not_held_out and options.get("validation_data") is None:
+        held = split.held
+        options = {
+            **options,
+            "validation_data": held.x if holding_out.is_dataset(held.x) else held.parts,
+        }
+    x, y, weights = split.train.parts
+    protection.model._fit(terms, (x, y), {**options, "sample_weight": weights})
+
+
+def _best_decay(
+    protection: Protection, latest: Split, options: dict[str, Any], share: float
+) -> float:
+    """Trains with each decay from the same start. With no rows to tell by, nothing fades."""
+    if latest.not_held_out:
+        return 1.0
+    model, losses = protection.model, {}
+    start, theirs = model.get_weights(), callbacks.listed(options.get("callbacks"))
+    for decay in DECAYS:
+        steering = [copy.copy(each) for each in theirs if isinstance(each, _STEERING)]
+        quiet = {**options, "callbacks": steering, "verbose": 0}
+        _fit(protection, latest, Terms(decay, is_update=True), quiet, share)
+        losses[decay] = judging.score(protection, latest.read(model)).losses
+        if not losses[decay]:
+            raise ValueError("`decay='auto'` needs labels, and the latest data has none.")
+        model.set_weights(start)
+        optimizers.clear_state(model)
+    return choose_decay(losses)

@@ -1,1 +1,0 @@
-"""Changing the width of a model's layers in place, with all that it remembers, and back."""

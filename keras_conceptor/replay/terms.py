@@ -1,0 +1,81 @@
+"""The terms of an update's loss, on tensors. The step and the refit share them."""
+
+import keras
+from keras import ops
+
+from keras_conceptor.backend.internals import Tensor
+from keras_conceptor.replay.extras import UnmarkedClasses, UnmarkedTargets
+from keras_conceptor.state.output_loss import OutputLoss
+
+#: A logit this far below the others takes no part in a softmax, and a sigmoid of it is off.
+OUT = -30.0
+
+
+def divergence(loss: OutputLoss, scores: Tensor, targets: Tensor, among: Tensor = 1.0) -> Tensor:
+    """At each position, how far the scores are from their targets, over the loss's scale.
+
+    Args:
+        targets: Probabilities, or real numbers.
+        among: What each class counts. Under a softmax it is 0 or 1.
+    """
+    among = ops.ones_like(scores) * among
+    if loss.family == "softmax":
+        logs = ops.log_softmax(ops.where(among > 0, scores, -1e4))
+        return ops.sum(_entropy_part(targets) - targets * logs, axis=-1)
+    if loss.family == "sigmoid":
+        each = ops.softplus(scores) - targets * scores
+        each += _entropy_part(targets) + _entropy_part(1 - targets)
+    else:
+        each = ops.square((scores - targets) / loss.spread)
+    return ops.sum(each * among, axis=-1) / ops.maximum(ops.sum(ops.sign(among), axis=-1), 1)
+
+
+def mean(values: Tensor, mask: Tensor | None) -> Tensor:
+    """Over the positions that are not padding."""
+    if mask is None or len(mask.shape) != len(values.shape):
+        return ops.mean(values)
+    mask = ops.cast(mask, "bool")
+    return ops.sum(ops.where(mask, values, 0)) / ops.maximum(ops.sum(ops.cast(mask, "float32")), 1)
+
+
+def without_unmarked(
+    loss: OutputLoss, scores: Tensor, classes: UnmarkedClasses, old: UnmarkedTargets
+) -> tuple[Tensor, Tensor]:
+    """Keeps labels that leave some old classes unmarked from counting against those.
+
+    Under a softmax the labels' loss sees the background and those classes as one, and the old
+    model says how to divide it (Cermelli and others, 2020). Under sigmoids it gives their targets.
+
+    Returns:
+        The scores for the labels' loss, and the distillation loss at each position.
+    """
+    unmarked, background = classes
+    distilled = old.weights * divergence(loss, scores, old.targets, unmarked + background)
+    if loss.family == "sigmoid":
+        return ops.where(unmarked > 0, OUT, scores), distilled * ops.mean(unmarked)
+    together = ops.logsumexp(ops.where(unmarked + background > 0, scores, -1e4), -1, keepdims=True)
+    scores = ops.where(unmarked > 0, ops.stop_gradient(together) + OUT, scores)
+    return ops.where(background > 0, together, scores), distilled
+
+
+def as_output(loss: OutputLoss, scores: Tensor, rank: int) -> Tensor:
+    """The inverse of `curvature.scores`, for an output of that rank."""
+    scores = (
+        scores[:, 0]
+        if rank == 1
+        else ops.moveaxis(scores, -1, loss.axis)
+        if loss.axis != -1
+        else scores
+    )
+    if not loss.squashed:
+        return scores
+    is_softmax = loss.family == "softmax"
+    return (
+        keras.activations.softmax(scores, loss.axis)
+        if is_softmax
+        else keras.activations.sigmoid(scores)
+    )
+
+
+def _entropy_part(p: Tensor) -> Tensor:
+    return p * ops.log(ops.maximum(p, 1e-30))

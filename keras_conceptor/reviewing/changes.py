@@ -1,0 +1,237 @@
+"""Counting the old answers that changed, and deciding whether that is harm."""
+
+import collections
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from keras_conceptor.reviewing.comparing import Name, Pair
+
+#: Harm begins where the average class loses this share of its answers, or real numbers move by this
+#: share of their labels' variance. Two retrainings differ by less, in their sure answers.
+LIMIT = 0.1
+#: One class alone may lose more, since some class always pays for a neighbour's gain. Real numbers
+#: may move by no more of their own variance, however noisy their labels.
+CLASS_LIMIT = 0.4
+#: Retraining too would give this share of an old class to new classes that resemble it.
+TO_NEW_CLASSES = 0.15
+#: Two retrainings differ by about this much in a logit, and so in the answers that are near a tie.
+RETRAINING_NOISE = 1.0
+#: The chance that sampling noise alone passes a limit, for any of the classes.
+FALSE_ALARM = 0.025
+#: Samples lie nearer to ties than real inputs, and the rows that a model was trained on lie farther
+#: from them. So samples are weighted by this power of the ratio of the two, in bins of logits.
+CALIBRATION_POWER, _MARGIN_BINS = 0.5, np.array([0.5, 1, 2, 3, 4.5, 6, 8, 11])
+
+
+def lower_bound(share: Any, count: Any, tests: int = 1) -> Any:
+    """Wilson's bound on a share that was seen in `count` examples, in one of that many tests."""
+    count = np.maximum(count, 1e-9)
+    noise = statistics.NormalDist().inv_cdf(1 - FALSE_ALARM / tests) ** 2 / count
+    share = np.clip(share - 0.5 / count, 0, 1)  # The correction for continuity.
+    margin = np.sqrt(noise * share * (1 - share) + noise**2 / 4)
+    return (share + noise / 2 - margin) / (1 + noise)
+
+
+def key_of(name: Name, label: int | None) -> Any:
+    """The key of a class in a report. Real numbers have no label."""
+    return label if name is None else (name, label)
+
+
+def describe(key: Any) -> str:
+    name, label = key if isinstance(key, tuple) else (None, key)
+    parts = [] if name is None else [f"task {name}" if isinstance(name, int) else f"'{name}'"]
+    return ", ".join(parts + ([] if label is None else [f"class {label}"])) or "the output"
+
+
+def listed(keys: list[Any], most: int = 3) -> str:
+    more = f" and {len(keys) - most:,} more" if len(keys) > most else ""
+    return "; ".join(map(describe, keys[:most])) + more
+
+
+def ratio(part: Any, whole: Any) -> Any:
+    return part / np.maximum(whole, 1e-30)
+
+
+def sums() -> collections.defaultdict[str, Any]:
+    return collections.defaultdict(float)
+
+
+def count_examples(pair: Pair, marked: np.ndarray) -> np.ndarray:
+    """For each class, the examples that have it. The positions of one are not independent."""
+    if not pair.by_position:
+        return marked.sum(axis=0)
+    starts = np.flatnonzero(np.diff(pair.example, prepend=-1))
+    return np.logical_or.reduceat(marked, starts).sum(axis=0)
+
+
+@dataclass(frozen=True)
+class Harm:
+    """A loss beyond what retraining would change. `text` says which, the worst class first."""
+
+    text: str
+    to_new_classes: bool = False
+
+
+class Tally:
+    """Old answers and what became of them.
+
+    Each old answer has a worth: 1 or 0 if labels say whether it was right, or else its margin, the
+    lead of its probability over the next. Losing an answer that was a toss-up costs nothing.
+    """
+
+    def __init__(self, chunks: Iterable[list[Pair]] = ()) -> None:
+        self.classes: dict[Name, Any] = collections.defaultdict(sums)
+        self.numbers: dict[Name, Any] = collections.defaultdict(sums)
+        # By bin of the old margin: the weight of what changed, and of all.
+        self._shares: dict[Any, Any] = collections.defaultdict(float)
+        for pairs in chunks:
+            self.add(pairs)
+
+    def add(self, pairs: list[Pair]) -> None:
+        """The outputs on one chunk. An example has changed if any of its answers has."""
+        pairs = [pair for pair in pairs if pair.width and len(pair.after)]
+        size = max((pair.example[-1] + 1 for pair in pairs), default=0)
+        changed, weight, margins = np.zeros(size, bool), np.zeros(size), np.full(size, np.inf)
+        for place, pair in enumerate(pairs):
+            if pair.kind == "numbers":
+                self._add_numbers(pair)
+            elif pair.by_position:
+                self._shares[place] += _binned(self._add_classes(pair), pair.weight, pair.margins)
+            else:
+                changed[pair.example] |= self._add_classes(pair)
+                weight[pair.example] = pair.weight
+                margins[pair.example] = np.minimum(margins[pair.example], pair.margins)
+        self._shares[None] += _binned(changed, weight, margins)
+
+    def share(self, margins: Sequence[float] = ()) -> float:
+        """Of outputs that cannot be pooled, that of the one which changed most.
+
+        Args:
+            margins: Quantiles of those of real inputs, if this is a tally of samples.
+        """
+        moved, weight = (sum(x[k] for x in self.numbers.values()) for k in ("moved", "weight"))
+        shares = [min(math.sqrt(ratio(moved, weight)), 1.0)]
+        real = _binned(0, np.ones(len(margins)), margins)[1] / max(len(margins), 1)
+        for changed, every in self._shares.values():
+            factors = ((real + 0.005) / (ratio(every, every.sum()) + 0.005)) ** (
+                CALIBRATION_POWER * bool(margins)
+            )
+            shares.append(ratio(changed @ factors, every @ factors))
+        return float(max(shares))
+
+    def by_class(self) -> dict[Any, float]:
+        return {
+            key_of(name, label): float(each["lost"][label] / each["held"][label])
+            for name, each in self.classes.items()
+            for label in np.flatnonzero(each["held"]).tolist()
+        }
+
+    def harms(self, leeway: float = 0.0, allow_for_noise: bool = True) -> list[Harm]:
+        """What was lost beyond the limits, with `leeway` added to each."""
+        found = []
+        for name, each in self.numbers.items():
+            rise = each["error"] / each["weight"]
+            noise = math.sqrt(max(each["error squared"] / each["weight"] - rise**2, 0) / each["n"])
+            # Noisy labels vary more than the answers do, and so do the answers of two retrainings.
+            limit = min(LIMIT * (1 + each["noise"] / each["weight"]), CLASS_LIMIT)
+            if min(rise - 2 * noise * allow_for_noise, 1) > limit + leeway:
+                moved = math.sqrt(each["moved"] / each["weight"])
+                where = describe(key_of(name, None))
+                found.append(
+                    Harm(f"the old values of {where} moved by {moved:.0%} of their spread")
+                )
+        for name, each in self.classes.items():
+            found += _harms_to_classes(name, each, leeway, allow_for_noise)
+        return found
+
+    def _add_numbers(self, pair: Pair) -> None:
+        truth = pair.before if pair.truth is None else pair.truth
+        moved, now, then = (
+            np.mean(((a - b).astype(np.float64) / pair.spread) ** 2, axis=1)
+            for a, b in ((pair.after, pair.before), (pair.after, truth), (pair.before, truth))
+        )
+        each = self.numbers[pair.name]
+        each["moved"] += moved @ pair.weight
+        each["error"] += (now - then) @ pair.weight
+        each["error squared"] += (now - then) ** 2 @ pair.weight
+        each["noise"] += (
+            pair.noise * pair.weight.sum() if pair.truth is None else then @ pair.weight
+        )
+        each["weight"] += pair.weight.sum()
+        each["n"] += len(np.unique(pair.example))
+
+    def _add_classes(self, pair: Pair) -> np.ndarray:
+        """Returns which rows changed."""
+        old, each = slice(pair.width), self.classes[pair.name]
+        before, now = pair.before[:, old], pair.said(pair.after)
+        was, is_new, now = pair.said(before), now[:, pair.width :].any(axis=1), now[:, old]
+        lost, gained = was & ~now, now & ~was
+        if pair.truth is not None:
+            worth, sample_gap = 1.0 * pair.truth[:, old], 1.0 * ~pair.truth[:, old]
+            each["harm"] -= np.sum(worth * gained, axis=0)
+        elif pair.kind == "many":
+            worth = sample_gap = np.abs(2 * before - 1)
+            each["harm"] -= np.sum(worth * was * _usual_change(before, 1 - before), axis=0)
+        else:
+            second, first = np.hsplit(np.partition(before, -2, axis=1)[:, -2:], 2)
+            worth = sample_gap = first - second
+            each["harm"] -= np.sum(worth * was * _usual_change(first, second), axis=0)
+        each["held"] += pair.weight @ was
+        each["lost"] += pair.weight @ lost
+        each["count"] += was.sum(axis=0)
+        each["examples"] += count_examples(pair, was)
+        each["worth"] += np.sum(worth * was, axis=0)
+        each["harm"] += np.sum(worth * lost, axis=0)
+        if pair.kind == "many":
+            each["raised"] += np.sum(sample_gap * gained, axis=0)
+        else:
+            each["to new"] += np.sum((worth * lost)[is_new], axis=0)
+        return (lost | gained).any(axis=1)
+
+
+def _binned(changed: Any, weight: np.ndarray, margins: Any) -> np.ndarray:
+    bins = np.digitize(margins, _MARGIN_BINS)
+    return np.array(
+        [np.bincount(bins, x, len(_MARGIN_BINS) + 1) for x in (changed * weight, weight)]
+    )
+
+
+def _usual_change(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The chance that a retraining would put answers of these probabilities the other way round."""
+    return special.ndtr(np.log((second + 1e-30) / (first + 1e-30)) / RETRAINING_NOISE)
+
+
+def _harms_to_classes(name: Name, each: Any, leeway: float, allow_for_noise: bool) -> list[Harm]:
+    def bound(share: Any, count: Any, tests: int = 1) -> Any:
+        return lower_bound(share, count, tests) if allow_for_noise else share
+
+    worth, raised, found = each["worth"], each["raised"], []
+    forgiven = np.minimum(each["to new"], TO_NEW_CLASSES * worth)
+    share = ratio(each["harm"] - forgiven, worth)
+    count = each["examples"] * ratio(worth, each["count"])
+    # Each class counts alike, whatever its size, unless too little of it was seen to tell.
+    say = count / (count + 1 / LIMIT)
+    mean, total = ratio(say @ share, say.sum()), ratio(say.sum() ** 2, ratio(say**2, count).sum())
+    suffering = bound(share, count, len(worth)) > CLASS_LIMIT + leeway
+    if bound(mean, total) > LIMIT + leeway:
+        suffering |= share >= mean
+    if suffering.any():
+        labels = [x for x in np.argsort(-share * say).tolist() if suffering[x]]
+        keys, lost = [key_of(name, x) for x in labels], ratio(each["lost"], each["held"])
+        text = f"{describe(keys[0])} lost {lost[labels[0]]:.0%} of its old answers"
+        text += f" (also hit: {listed(keys[1:])})" if keys[1:] else ""
+        found.append(Harm(text, bool(2 * np.sum(each["to new"]) > each["harm"].sum())))
+    # A label that is now given wrongly, more often than it and a usual one were given rightly.
+    units = ratio(each["examples"].sum(), each["count"].sum()) or 1.0
+    given = raised + worth + worth.mean()
+    flooded = np.flatnonzero(bound(ratio(raised, given), units * given, len(worth)) > 0.5 + leeway)
+    if len(flooded):
+        keys = [key_of(name, label) for label in flooded.tolist()]
+        found.append(Harm(f"many old inputs that did not have it now get {listed(keys)}"))
+    return found

@@ -1,1 +1,0 @@
-"""From a protected model to one that only predicts."""

@@ -1,0 +1,1 @@
+"""What is stored about finished tasks, and its format in files."""

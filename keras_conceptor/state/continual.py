@@ -1,0 +1,104 @@
+"""All that a model knows of its tasks, beside the statistics in its sites."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NotRequired, Self, TypedDict
+
+import keras
+import numpy as np
+
+from keras_conceptor.state import records
+from keras_conceptor.state.output_loss import OutputLoss
+from keras_conceptor.state.progress import Progress
+from keras_conceptor.state.records import Arrays
+from keras_conceptor.state.replay_memory import ReplayMemory
+
+# The fields that JSON holds as they are, with their keys in a file.
+_KEYS = {
+    "loss_unit": "unit",
+    "own_loss_scale": "own_scale",
+    "largest_rows": "rows",
+    "curvature_scale": "strength",
+    "last_selected": "selected",
+    **{name: name for name in ("inputs", "outputs", "growth", "settled", "trunk", "tally")},
+}
+
+
+class Change(TypedDict):
+    """One layer's gain of neurons, classes or words. `layer` is its place among those that can."""
+
+    layer: int
+    old: int
+    new: int
+    sigmoid: NotRequired[bool]
+    old_labelled: NotRequired[bool]
+    words: NotRequired[list[str | int]]
+    rows: NotRequired[list[int]]
+    max_tokens: NotRequired[int | None]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ContinualState:
+    """Nothing in it is ever written into, so keeping an old one is enough to go back to it.
+
+    Attributes:
+        progress: Which tasks are finished, open and selected.
+        replay: What stands in for the old data.
+        losses: By head, how the loss of each output was read. A shared head is 0.
+        loss_unit: The scale of the loss in which the statistics are kept; 0 if not known.
+        own_loss_scale: The largest first loss that a model with no compiled loss has logged.
+        largest_rows: The rows of the largest task, which count as 1; 0 if not known.
+        curvature_scale: The factor that `consolidate` last measured for the curvature.
+        last_selected: The task that was selected at the last `consolidate`.
+        inputs, outputs: The model's, as serialized symbolic tensors.
+        growth: The changes of width, in order. The first `settled` were consolidated.
+        trunk: The last layer of the frozen part behind which the inputs are described, if any.
+        tally: The counts of the open task's labels: see `replay.tally`.
+        origin: A checksum of each layer, from before the first task was trained.
+        history: The stamp, the task and the present weight of each `consolidate`.
+    """
+
+    progress: Progress = Progress()
+    replay: ReplayMemory = dataclasses.field(default_factory=ReplayMemory)
+    losses: Mapping[int, list[OutputLoss]] = dataclasses.field(default_factory=dict)
+    loss_unit: float = 0.0
+    own_loss_scale: float = 0.0
+    largest_rows: float = 0.0
+    curvature_scale: float = 1.0
+    last_selected: int = 0
+    inputs: object = None
+    outputs: object = None
+    growth: list[Change] = dataclasses.field(default_factory=list)
+    settled: int = 0
+    trunk: str | None = None
+    tally: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    origin: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint32))
+    history: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 3)))
+
+    @property
+    def unsettled(self) -> list[Change]:
+        """The changes of width since the last `consolidate`."""
+        return self.growth[self.settled :]
+
+    def input_specs(self) -> Any:
+        """Symbolic tensors in the structure of the model's inputs; `None` if not known."""
+        return keras.saving.deserialize_keras_object(self.inputs)
+
+    def output_specs(self) -> Any:
+        return keras.saving.deserialize_keras_object(self.outputs)
+
+    def to_file(self) -> tuple[dict[str, Any], Arrays]:
+        """The part that JSON holds, and the arrays."""
+        notes = {key: getattr(self, name) for name, key in _KEYS.items()}
+        notes["losses"] = {str(k): list(map(dataclasses.asdict, x)) for k, x in self.losses.items()}
+        arrays = self.progress.get_state() | records.under("summary_", self.replay.get_state())
+        return notes, arrays | {"lineage_origin": self.origin, "lineage_history": self.history}
+
+    @classmethod
+    def from_file(cls, notes: Mapping[str, Any], arrays: Arrays) -> Self:
+        fields = {name: notes[key] for name, key in _KEYS.items() if key in notes}
+        lineage, replay = records.part("lineage_", arrays), records.part("summary_", arrays)
+        fields |= {name: lineage[name] for name in ("origin", "history") if name in lineage}
+        losses = {int(k): [OutputLoss(**y) for y in x] for k, x in notes.get("losses", {}).items()}
+        memory = ReplayMemory.from_state(replay) if replay else ReplayMemory()
+        return cls(Progress.from_state(arrays), memory, losses, **fields)

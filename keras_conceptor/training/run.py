@@ -1,0 +1,141 @@
+"""One call of `fit` or `train_on_batch`: all that happens before, between and after its steps."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+
+from keras_conceptor import backend
+from keras_conceptor.backend import internals
+from keras_conceptor.backend.interception import intercept
+from keras_conceptor.observation import forward
+from keras_conceptor.protection import freezing, lineage, optimizers, soundness, tasks
+from keras_conceptor.protection.protection import Protection
+from keras_conceptor.protection.undo import Checkpoint, surviving_errors
+from keras_conceptor.training import increments
+from keras_conceptor.training.increments import Increments
+from keras_conceptor.training.objective import Objective
+from keras_conceptor.training.session import Session, Terms
+
+
+class Run:
+    """The model holds it while it trains, and its `train_step` reads it.
+
+    Attributes:
+        session: That of the open task, if it is a later one, from the first epoch or batch on.
+        epoch_start: Where the weights go back to if training ruins them.
+    """
+
+    objective: Objective
+    increments: Increments
+    epoch_start: Checkpoint
+
+    def __init__(self, protection: Protection, terms: Terms) -> None:
+        self.protection, self.model, self.terms = protection, protection.model, terms
+        self.session: Session | None = None
+        self.threads_in_own_step: set[int] = set()
+        self._before: Checkpoint | None = None
+
+    @contextlib.contextmanager
+    def undone_without_a_step(self) -> Iterator[None]:
+        """If the block fails before its first step has ended, nothing has changed."""
+        self._before, session = Checkpoint.of_everything(self.protection), self.protection.session
+        try:
+            yield
+        except BaseException:
+            if self._before is not None:
+                self._before.restore()
+                if self.session is None:  # It has seen nothing of this call.
+                    self.protection.session = session
+            raise
+        finally:
+            self._before = None
+
+    @contextlib.contextmanager
+    def training(self, opens_task: bool, tracker: keras.Metric | None) -> Iterator[None]:
+        """Runs the block on the open task.
+
+        Args:
+            opens_task: Whether to open one if none is.
+            tracker: A metric for the penalty.
+        """
+        protection, model = self.protection, self.model
+        if protection.progress.pretrained or not opens_task:
+            protection.progress.require_trainable()
+        if protection.progress.finished:
+            increments.require_gentle_constraints(model)
+        if protection.progress.open is None:
+            tasks.begin_task(protection)
+        with tasks.open_task_selected(protection), forward.managed(protection):
+            self._prepare(tracker)
+            with (
+                intercept(protection, "fitting", protection.progress.moment),
+                self._refitted_if_cut_short(),
+                surviving_errors(lambda: self.epoch_start),
+                self.increments.while_training(),
+            ):
+                try:
+                    yield
+                finally:
+                    internals.forget_restored_epoch(model)
+
+    def open_session(self) -> Session:
+        self.session = Session.of(self.protection, self.terms)
+        return self.session
+
+    def execute(self, train_function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls Keras's function. The session is shown each batch, so no data is read ahead."""
+        if self.session is not None:
+            train_function = backend.fed(self.model, train_function, self.session.feed)
+        logs = train_function(*arguments)
+        self._before = None
+        return logs
+
+    def counted(self, result: Any) -> Any:
+        """What `train_step` returns. A `LossScaleOptimizer` alone would not count its batches."""
+        optimizer = self.model.optimizer
+        is_scaling = isinstance(optimizer, keras.optimizers.LossScaleOptimizer)
+        return backend.count_batch(optimizer, result) if is_scaling else result
+
+    def refit(self, exact: bool = True) -> None:
+        if self.session is not None:
+            self.session.refit_layers(exact)
+
+    def require_sound(self, raises: bool = True) -> None:
+        if name := soundness.ruined_weight(self.model):
+            self.epoch_start.restore()
+            message = (
+                f"Training put NaN or infinity into the {name}, so all weights are back as they "
+                "were before this epoch. Check the data for NaN, or lower the learning rate."
+            )
+            if raises:
+                raise FloatingPointError(message)
+            warnings.warn(message, stacklevel=2)
+
+    def _prepare(self, tracker: keras.Metric | None) -> None:
+        protection, model = self.protection, self.model
+        lineage.note_origin(protection)
+        protection.set_progress(started=True)
+        protection.trained = None
+        optimizers.prepare(model)
+        if protection.progress.finished:
+            freezing.warn_of_free_weights(model)
+            protection.last_values()
+        tasks.refresh_sites(protection)
+        self.objective, self.increments = Objective(protection, tracker), Increments(protection)
+        if protection.caches.step != self.objective.key:
+            protection.caches.step, model.train_function = self.objective.key, None
+        self.epoch_start = Checkpoint.before_loop(protection, trains=True)
+
+    @contextlib.contextmanager
+    def _refitted_if_cut_short(self) -> Iterator[None]:
+        """The steps that were taken stay, so they get their refit, unless they are to be undone."""
+        try:
+            yield
+        except BaseException:
+            if self._before is None and not self.terms.is_update:
+                with contextlib.suppress(Exception):  # What stopped training may stop this too.
+                    self.refit()
+            raise

@@ -1,0 +1,95 @@
+"""The examples that read a user's tables, on small made-up ones."""
+
+import datetime
+import gzip
+import json
+import re
+
+import numpy as np
+import pytest
+
+pytestmark = [pytest.mark.slow, pytest.mark.tensorflow_only]
+
+
+def figure(printed, name):
+    return float(re.search(rf"^{name}:? +([\d.]+)", printed, re.MULTILINE)[1])
+
+
+def test_new_intents_from_a_csv_to_a_served_model(script, tmp_path, capsys):
+    rng, names = np.random.default_rng(0), ["card", "loan", "fee", "$pin"]
+    rows = [
+        f"my {name.strip('$')}{rng.integers(3)} please{rng.integers(5)};{name}"
+        for name in rng.choice(names, 400)
+    ]
+    (tmp_path / "own.csv").write_text("\n".join(["Text;Label", "", *rows]))
+    options = [f"--data={tmp_path / 'own.csv'}", f"--output={tmp_path}", "--epochs=10"]
+    script("examples/new_intents.py", *options)
+    assert figure(capsys.readouterr().out, "Updated") > 95
+    labels = json.loads((tmp_path / "new_intents" / "assets.extra" / "labels.json").read_text())
+    assert sorted(labels) == sorted(names)
+
+
+def test_drifting_sensors(script, tmp_path, capsys):
+    """The second batch has other gases than the first."""
+    rng = np.random.default_rng(0)
+    centres = rng.normal(0, 1, (6, 128))
+    for number, opener, suffix in ((1, open, ""), (2, gzip.open, ".gz")):
+        with opener(tmp_path / f"batch{number}.dat{suffix}", "wt") as file:
+            for gas in rng.integers(3, size=200) + 3 * (number - 1):
+                values = enumerate(rng.normal(centres[gas]), 1)
+                print(f"{gas + 1};10.0", *(f"{i}:{x:.3f}" for i, x in values), file=file)
+    script("examples/drifting_sensors.py", f"--data={tmp_path}", "--epochs=20", "--keep=30")
+    printed = capsys.readouterr().out
+    assert figure(printed, "protected") > max(95, figure(printed, "finetuned"))
+    assert re.search(r"Update 1: .*On held-out data: [\d.]+%", printed)
+    assert figure(printed, "rehearsed") > 95
+
+
+def test_forecast_bikes(script, tmp_path, capsys):
+    """Rentals follow the hour. Guessing their mean is off by 64."""
+    lines = ["dteday,hr,cnt,workingday,temp,hum,windspeed,weathersit"]
+    for hour in range(24 * 24):
+        day = datetime.date(2011, 3, 20) + datetime.timedelta(hour // 24)
+        lines.append(f"{day},{hour % 24},{100 + 100 * np.sin(hour * np.pi / 12):.0f},1,.5,.5,0,1")
+    (tmp_path / "hour.csv").write_text("\n".join(lines))
+    script("examples/forecast_bikes.py", f"--data={tmp_path}", "--epochs=8")
+    printed = capsys.readouterr().out
+    assert max(figure(printed, x) for x in ("protected", "finetuned", "retrained")) < 30
+
+
+@pytest.mark.parametrize(
+    ("name", "source"),
+    [
+        ("new_intents", "PolyAI"),
+        ("drifting_sensors", "UCI"),
+        ("forecast_bikes", "UCI"),
+        ("language_model", "PolyAI"),
+    ],
+)
+def test_without_its_data_an_example_says_where_to_get_it(name, source, script, tmp_path):
+    with pytest.raises(SystemExit, match=source):
+        script(f"examples/{name}.py", f"--data={tmp_path / 'missing'}")
+
+
+def test_new_photo_classes_from_folders(tmp_path, capsys, monkeypatch):
+    """A small frozen net stands in for the download. Each class has its own colour."""
+    import keras
+    import new_photo_classes
+    from keras import layers
+
+    def build(classes, size):
+        trunk = [layers.Conv2D(16, 3, trainable=False), layers.GlobalAveragePooling2D()]
+        head = layers.Dense(classes, "softmax")
+        return keras.Sequential([keras.Input((size, size, 3)), *trunk, head])
+
+    rng = np.random.default_rng(0)
+    for label, colour in enumerate(200 * np.vstack([np.eye(3), 1 - np.eye(3)])):
+        (folder := tmp_path / str(label // 2) / f"kind {label}").mkdir(parents=True)
+        for index in range(36):
+            image = colour + rng.uniform(0, 55, (8, 8, 3))
+            keras.utils.save_img(folder / f"{index}.png", image, scale=False)
+    monkeypatch.setattr(new_photo_classes, "build", build)
+    monkeypatch.setattr("sys.argv", ["", f"--data={tmp_path}", "--size=8", "--epochs=10"])
+    new_photo_classes.main()
+    printed = capsys.readouterr().out
+    assert printed.count("Passed.") == 2 and figure(printed, "Accuracy on all classes") > 95
