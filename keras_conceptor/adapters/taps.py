@@ -1,8 +1,13 @@
 """Watching what a matrix reads and writes while its model runs."""
 
 import contextlib
-from typing import Protocol
+from collections.abc import Iterator
+from typing import Any, Protocol
 
+import keras
+
+from keras_conceptor import backend
+from keras_conceptor.backend.interception import intercept
 from keras_conceptor.backend.internals import Tensor
 
 
@@ -26,3 +31,17 @@ class Deferred:
 
     def output(self, tensor: Tensor) -> Tensor:
         return tensor
+
+
+@contextlib.contextmanager
+def noting_inputs(layer: keras.Layer, record: dict[int, Tensor]) -> Iterator[None]:
+    """Notes a layer's input under its `id` during a `with` block, unless it is in a traced loop."""
+    call, level = layer.call, backend.trace_level()
+
+    def noting(inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if backend.trace_level() == level:
+            record[id(layer)] = inputs
+        return call(inputs, *args, **kwargs)
+
+    with intercept(layer, "call", noting):
+        yield

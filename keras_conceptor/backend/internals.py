@@ -368,22 +368,20 @@ def showing(variable: keras.Variable, value: Tensor) -> contextlib.AbstractConte
     return intercept(variable, "_value", value)
 
 
-def fixed_in_tree(
-    model: keras.Model, variables: list[keras.Variable]
-) -> contextlib.AbstractContextManager[None]:
-    """Has `get_state_tree` hold these non-trainable variables alone. It refuses two of one path."""
-    nested, left_out = model._create_nested_dict, set(map(id, model.non_trainable_variables))
-    left_out -= set(map(id, variables))
+class _PathWithAlias(str):
+    """Differs from every other variable's path, and also matches one more key of a state tree."""
 
-    def without_others(listed: list[keras.Variable], value_format: str) -> dict[str, Any]:
-        return nested([each for each in listed if id(each) not in left_out], value_format)
+    alias = ""
+    __hash__ = str.__hash__
 
-    return intercept(model, "_create_nested_dict", without_others)
+    def __eq__(self, other: object) -> bool:
+        return str(other) in (str(self), self.alias)
 
 
-def refuse_arrays(variable: keras.Variable, path: str, message: str) -> None:
-    """Gives a scalar this path in state trees, and has it raise if a tree holds an array there."""
-    assign, variable._path = variable.assign, path
+def refuse_arrays(variable: keras.Variable, key: str, message: str) -> None:
+    """Has a scalar variable raise if `set_state_tree` is given an array under this key."""
+    assign, variable._path = variable.assign, _PathWithAlias(variable.path)
+    variable._path.alias = key
 
     def checked(value: Tensor) -> Tensor:
         if np.ndim(value):

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor.algebra import features, mixtures
+from keras_conceptor.algebra import columns, features, mixtures
 from keras_conceptor.algebra.features import (
     LASTING_WEIGHT,
     FeatureMixture,
@@ -290,6 +290,7 @@ def _described(
     """A memory of this task's inputs alone. Outliers are clipped, and all columns count alike."""
     if len(originals := examples.originals()) < MIN_ROWS:
         return ReplayMemory()
+    examples = Examples(columns.filled(examples.numbers, labels), examples.sequences)
     bounds, classes = mixtures.bounds_of(examples.numbers[originals]), len(np.unique(labels))
     span = np.where(bounds[1] > bounds[0], bounds[1] - bounds[0], 1)
     numbers = np.clip(examples.numbers, *bounds)

@@ -140,15 +140,21 @@ def _update(
     if old is not None:  # So that a fault in it shows before training.
         old = holding_out.checked(old, None, "old")
         judging.census(protection, comparing.read(model, old))
-    validation = judging.old_data(options.get("validation_data"), "validation_data")
+    validation = options.get("validation_data")
+    validation = tuple(validation) if isinstance(validation, list) else validation
+    validation = judging.old_data(validation, "validation_data")
     # An epoch may be a small part of a dataset. If it has no end, training shows its size.
     steps = steps and holding_out.is_dataset(data.x) and (batches.length_of(data.x) or steps)
     steps = steps or None
+    first_pass = holding_out.FirstPass(share) if hasattr(data.x, "element_spec") else None
+    counts = _count_labels(protection, data, steps, first_pass)
     if validation is None and corrections:
         split = latest = Split(data, data, steps, "every correction is to be learned")
     elif validation is None:
-        split = holding_out.split(data, steps, share)
-        latest = holding_out.split(data, steps, share, latest=True) if decay == "auto" else split
+        known = (first_pass, batches.fixed_size(model))
+        split = latest = holding_out.split(data, steps, share, False, *known)
+        if decay == "auto":
+            latest = holding_out.split(data, steps, share, True, *known)
     else:
         count = options.get("validation_steps")
         validation = holding_out.checked(validation, count, "validation_data")
@@ -158,7 +164,6 @@ def _update(
             "`decay='auto'` needs data in order of time, and cannot tell the latest batches of "
             "this dataset. Give arrays, or the latest data as `validation_data`."
         )
-    counts = _count_labels(protection, data, steps)
     if split.train is not data and holding_out.is_dataset(data.x):
         held = judging.census(protection, split.read(model))[0]
         if any(holding_out.starves(held[name], counts[name], share) for name in held):
@@ -191,12 +196,17 @@ def _update(
     return review
 
 
-def _count_labels(protection: Protection, data: Batch, steps: int | None) -> judging.Counts:
+def _count_labels(
+    protection: Protection,
+    data: Batch,
+    steps: int | None,
+    first_pass: holding_out.FirstPass | None = None,
+) -> judging.Counts:
     """Reads all labels, and raises for any that training cannot use or a review would fail."""
     model, limits = protection.model, checks.label_limits(protection)
 
     def checked() -> Iterator[Batch]:
-        for batch in comparing.read(model, data, steps):
+        for batch in comparing.read(model, data, steps, first_pass):
             checks.require_labels(model, batch.y)
             checks.require_known_labels(protection, batch.y, limits)
             yield batch

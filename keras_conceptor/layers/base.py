@@ -53,9 +53,8 @@ class TaskLayer(keras.Layer):
         self.progress, self.usage, self._seed = Progress(), guard.Usage(), random.randrange(2**30)
         internals.set_untracked(self, "_record", Record(self, self.outgoing, self.incoming))
         # Keras would skip the tasks in a state tree without a word, and load the weights alone.
-        tripwire = keras.Variable(
-            0.0, trainable=False, aggregation="only_first_replica", name="conceptor_tripwire"
-        )
+        name = f"conceptor_tripwire_{self.name}"
+        tripwire = keras.Variable(0.0, trainable=False, aggregation="only_first_replica", name=name)
         internals.refuse_arrays(tripwire, f"{Record.name}/paths", _NOT_ADOPTED)
         internals.set_untracked(self, "_tripwire", lambda: tripwire)
 

@@ -11,9 +11,15 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_conceptor import backend
+from keras_conceptor.adapters.taps import noting_inputs
 from keras_conceptor.backend import internals
+from keras_conceptor.backend.interception import all_of
+from keras_conceptor.layers.base import TaskLayer
 from keras_conceptor.observation import language, losses, sizes
 from keras_conceptor.protection import structure
+
+_ENDLESS = "The dataset is endless. Say how many batches to read with `steps`."
 
 
 def each(function: Callable[..., Any], *trees: Any) -> Any:
@@ -64,14 +70,25 @@ class Source:
 
     Attributes:
         size: The number of examples, if that can be told without reading them.
+        watch: Is shown each batch as the data has it, in NumPy.
     """
 
     def __init__(
-        self, model: keras.Model, batch: Batch, batch_size: int, steps: int | None = None
+        self,
+        model: keras.Model,
+        batch: Batch,
+        batch_size: int,
+        steps: int | None = None,
+        watch: Callable[[Any], None] | None = None,
     ) -> None:
         self.model, self.batch_size, self.size = model, batch_size, None
+        self.watch, self._takes_nan = watch, False
         x, y, weights = batch.parts
         self._batches: Iterator[Any]
+        if _is_distributed(x):
+            if is_endless(x) and steps is None:
+                raise ValueError(_ENDLESS)
+            x = (each(backend.to_numpy, item) for item in x)
         if is_stream(x):
             if y is not None or weights is not None:
                 raise ValueError(
@@ -84,7 +101,7 @@ class Source:
             self._batches = iter(())
             return
         if is_endless(x) and steps is None:
-            raise ValueError("The dataset is endless. Say how many batches to read with `steps`.")
+            raise ValueError(_ENDLESS)
         # Keras drops sample weights that come without labels, so they travel in their place.
         self._weights_for_labels = y is None and weights is not None
         if self._weights_for_labels:
@@ -113,6 +130,8 @@ class Source:
             yield Batch.join(pending)
 
     def _read(self, item: Any) -> Batch:
+        if self.watch is not None:
+            self.watch(item)
         parts = unpacked(self.model, item).parts
         if self._weights_for_labels:
             parts = (parts[0], None, parts[1])
@@ -123,8 +142,13 @@ class Source:
         batch = Batch(shaped(self.model, x), y, each(lambda w: w.astype(np.float32), weights))
         if (real := language.real_positions(self.model, batch.x)) is not None:
             weights = batch.weights = _without_padding(batch.weights, real)
-        if not all(np.isfinite(part).all() for part in arrays(x) if part.dtype.kind == "f"):
-            raise ValueError("The inputs hold NaN or infinity.")
+        floats = [part for part in arrays(batch.x) if part.dtype.kind == "f"]
+        if not all(np.isfinite(part).all() for part in floats):
+            self._takes_nan = self._takes_nan or _fills_in(self.model, batch, floats)
+            if not self._takes_nan or any(np.isinf(part).any() for part in floats):
+                raise ValueError(
+                    "The inputs hold infinity, or NaN that the model does not fill in."
+                )
         if not all((np.isfinite(part) & (part >= 0)).all() for part in arrays(weights)):
             raise ValueError("Sample weights must be finite and not negative.")
         return batch if weights is None else batch[batch.row_weights > 0]
@@ -182,17 +206,45 @@ def is_stream(x: Any) -> bool:
 def is_endless(x: Any) -> bool:
     if isinstance(x, keras.utils.PyDataset):
         return x.num_batches is None
-    return callable(getattr(x, "cardinality", None)) and int(x.cardinality()) == -1
+    return _cardinality(x) == -1
+
+
+def _cardinality(x: Any) -> int:
+    """As `tf.data` gives it: -1 for no end, and -2 if it is not known."""
+    count = getattr(x, "cardinality", -2)
+    return int(count() if callable(count) else count)
+
+
+def _is_distributed(x: Any) -> bool:
+    return type(x).__name__ in ("DistributedDataset", "DistributedDatasetsFromFunction")
 
 
 def length_of(x: Any) -> int | None:
     """The number of batches in a dataset, if it has an end and says where."""
     if isinstance(x, keras.utils.PyDataset):
         return x.num_batches
-    if callable(getattr(x, "cardinality", None)):
-        return max(int(x.cardinality()), 0) or None
+    if _cardinality(x) > 0:
+        return _cardinality(x)
     is_loader = hasattr(x, "batch_sampler") and hasattr(x.dataset, "__len__")  # PyTorch's.
     return len(x) if is_loader else None
+
+
+def _fills_in(model: keras.Model, batch: Batch, floats: list[np.ndarray]) -> bool:
+    """Whether NaN in the batch reaches neither a protected matrix nor an output."""
+    has_nan = np.any([np.isnan(x).reshape(len(x), -1).any(axis=1) for x in floats], axis=0)
+    rows = np.resize(np.flatnonzero(has_nan), fixed_size(model) or min(has_nan.sum(), 64))
+    seen: dict[int, Any] = {}
+    layers = [site.layer for site in structure.matrices_of(model)]
+    layers += structure.layers_of(model, TaskLayer)
+    with keras.StatelessScope(), all_of([noting_inputs(layer, seen) for layer in layers]):
+        outputs = model(each(keras.ops.convert_to_tensor, batch[rows].x), training=False)
+    results = map(_as_numpy, arrays([outputs, *seen.values()]))
+    return not any(np.any(result != result) for result in results)
+
+
+def fixed_size(model: keras.Model) -> int | None:
+    """The only size of batch that the model takes, if there is but one."""
+    return model.inputs[0].shape[0] if structure.has_graph(model) else None
 
 
 def _one_epoch(adapter: Any, steps: int | None) -> Iterator[Any]:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import keras
 import numpy as np
+from keras import ops
 
 from keras_conceptor import backend
 from keras_conceptor.adapters import wrappers
@@ -65,12 +66,18 @@ class Answers:
     """A model's outputs, in their structure, and for each the logits if it is probabilities.
 
     Attributes:
-        mask: That of the output, if it is a single sequence and has one.
+        masks: For each output, which positions are not padding; `None` if all count.
     """
 
     outputs: Any
     logits: list[np.ndarray | None]
-    mask: np.ndarray | None = None
+    masks: list[np.ndarray | None]
+
+    @property
+    def mask(self) -> np.ndarray | None:
+        """That of the output, if it is a single sequence and has one."""
+        is_sequence = [np.ndim(each) for each in keras.tree.flatten(self.outputs)] == [3]
+        return self.masks[0] if is_sequence else None
 
     def scores(self, index: int, loss: OutputLoss) -> np.ndarray:
         """As `curvature.scores`, in NumPy."""
@@ -110,18 +117,33 @@ class Answers:
 
 
 def answers(
-    protection: Protection, x: Any, changes: Values | None = None, size: int | None = None
+    protection: Protection,
+    x: Any,
+    changes: Values | None = None,
+    size: int | None = None,
+    heads: Sequence[np.ndarray] = (),
 ) -> Answers:
-    """The selected task's outputs. `changes` gives other values for weights, by `id`."""
+    """The selected task's outputs.
+
+    Args:
+        changes: Other values for weights, by `id`.
+        heads: For each `TaskHeads`, a matrix to take the place of the selected one.
+    """
+
+    def head(matrix: np.ndarray) -> Callable[..., Tensor]:
+        return lambda x, **_: ops.add(ops.matmul(ops.cast(x, "float32"), matrix[:-1]), matrix[-1])
 
     def run(x: Any) -> Any:
-        outputs = protection.model(x, training=False)
+        pairs = zip(protection.heads, heads, strict=False)
+        with all_of([intercept(layer, "call", head(matrix)) for layer, matrix in pairs]):
+            outputs = protection.model(x, training=False)
         flat = keras.tree.flatten(outputs)
-        is_sequence = len(flat) == 1 and len(flat[0].shape) == 3
-        mask = internals.mask_of(flat[0]) if is_sequence else None
-        return outputs, list(map(internals.logits_of, flat)), mask
+        return outputs, list(map(internals.logits_of, flat)), list(map(internals.mask_of, flat))
 
-    return Answers(*evaluate(protection, "answers", None, run, x, changes, size))
+    # A head is a constant of the trace. The old one and the new one each keep their own.
+    name = f"answers {bool(heads)} {bool(heads) and changes is not None}"
+    key = [matrix.tobytes() for matrix in heads]
+    return Answers(*evaluate(protection, name, key, run, x, changes, size))
 
 
 def evaluate(

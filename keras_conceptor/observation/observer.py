@@ -13,8 +13,9 @@ from keras import ops
 
 from keras_conceptor import backend
 from keras_conceptor.adapters import wrappers
+from keras_conceptor.adapters.taps import noting_inputs
 from keras_conceptor.backend import internals
-from keras_conceptor.backend.interception import all_of, intercept
+from keras_conceptor.backend.interception import all_of
 from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.observation import curvature, forward, heads, losses, sizes
@@ -178,20 +179,6 @@ def _real_rows(gradients: np.ndarray, examples: int, size: int) -> int:
 
 def _single(array: np.ndarray) -> np.ndarray:
     return array if array.dtype.kind in "biu" else array.astype(np.float32, copy=False)
-
-
-@contextlib.contextmanager
-def noting_inputs(layer: keras.Layer, record: dict[int, Tensor]) -> Iterator[None]:
-    """Notes a layer's input under its `id` during a `with` block, unless it is in a traced loop."""
-    call, level = layer.call, backend.trace_level()
-
-    def noting(inputs: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        if backend.trace_level() == level:
-            record[id(layer)] = inputs
-        return call(inputs, *args, **kwargs)
-
-    with intercept(layer, "call", noting):
-        yield
 
 
 class _Watching(keras.StatelessScope):

@@ -8,11 +8,11 @@ import numpy as np
 from keras import ops
 
 from keras_conceptor.adapters import wrappers
+from keras_conceptor.adapters.taps import noting_inputs
 from keras_conceptor.backend import internals
 from keras_conceptor.backend.interception import all_of
 from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.observation import curvature, forward, heads
-from keras_conceptor.observation.observer import noting_inputs
 from keras_conceptor.observation.trunk import Trunk
 from keras_conceptor.protection.outputs import last_layers, live, losses_of
 from keras_conceptor.protection.protection import Protection
@@ -21,7 +21,7 @@ from keras_conceptor.state.output_loss import OutputLoss
 
 
 @dataclass
-class Answers:
+class Scores:
     """Lists with an entry for each output that has a loss.
 
     Attributes:
@@ -39,18 +39,18 @@ class Answers:
         return self.inputs[0]
 
 
-def run(protection: Protection, entries: list[Tensor], training: bool = False) -> Answers:
+def run(protection: Protection, entries: list[Tensor], training: bool = False) -> Scores:
     layers, seen = last_layers(protection), dict[int, Tensor]()
     noting = [noting_inputs(each, seen) for each in layers if each is not None]
     with all_of([wrappers.in_view(protection.model), *noting]):
         outputs = keras.tree.flatten(encoding.call(protection, entries, training))
     inputs = [ops.cast(seen[id(x)], "float32") if id(x) in seen else None for x in layers]
     if protection.heads:
-        return Answers([], inputs, [internals.mask_of(outputs[0])])
+        return Scores([], inputs, [internals.mask_of(outputs[0])])
     pairs = live(protection, list(zip(losses_of(protection, 0), outputs, strict=True)))
     masks = [internals.mask_of(output) for _, output in pairs]
     scores = [curvature.scores(*pair) for pair in pairs]
-    return Answers(scores, list(map(heads.by_position, inputs, scores)), masks)
+    return Scores(scores, list(map(heads.by_position, inputs, scores)), masks)
 
 
 def last_state(protection: Protection) -> dict[int, Tensor]:
@@ -67,7 +67,7 @@ def find(
     entries: list[np.ndarray],
     last: bool | forward.Values = False,
     size: int | None = None,
-) -> Answers:
+) -> Scores:
     """`run` in NumPy, `size` rows at a time.
 
     `last` says whether to use the weights of the last `consolidate`, or is `last_state`.
@@ -84,11 +84,11 @@ def find(
     )
     changes: Any = last_state(protection) if last is True else last
     found = forward.evaluate(protection, "entries", key, function, entries, changes or None, size)
-    return Answers(*found)
+    return Scores(*found)
 
 
 def of_head(
-    protection: Protection, answers: Answers, head: int, last: bool = False
+    protection: Protection, answers: Scores, head: int, last: bool = False
 ) -> list[tuple[OutputLoss, np.ndarray]]:
     """The scores of one task's head, or of all outputs if there is but one head."""
     losses = live(protection, losses_of(protection, head), head)

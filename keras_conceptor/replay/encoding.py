@@ -148,6 +148,9 @@ def updated(codes: list[Code], arrays: list[np.ndarray]) -> list[Code]:
         elif "columns" in code:
             table = array.reshape(len(array), -1).astype(np.float32)
             code = {**code, "columns": columns.still_true(code["columns"], table)}
+        if code["kind"] == "numbers" and array.dtype.kind == "f":
+            rates = columns.missing_rates(array.reshape(len(array), -1), code.get("missing", []))
+            code = {**code, "missing": rates} if rates else code
         found.append(code)
     return found
 

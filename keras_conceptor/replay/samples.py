@@ -28,11 +28,11 @@ _SPARE_ROWS, _SPARE_BLOCKS = 2048, 8
 
 
 @dataclass(frozen=True)
-class Block:
+class SampleBlock:
     """Samples, what the old model made of them, and the head and known label of each."""
 
     entries: list[np.ndarray]
-    old: answers.Answers
+    old: answers.Scores
     marks: np.ndarray
 
 
@@ -49,7 +49,7 @@ class Samples:
         self.rows = int(np.clip(2 ** int(np.log2(max(_BLOCK_FLOATS / floats, 1))), 8, _BLOCK_ROWS))
         self.repeats = _BLOCKS * self.rows * floats <= _KEPT_FLOATS
 
-    def block(self, index: int, spread: float = SPREAD) -> Block:
+    def block(self, index: int, spread: float = SPREAD) -> SampleBlock:
         memory, parts = self.memory, []
         rng = self.site.random_generator(3, index)
         if memory.kept is not None:
@@ -65,15 +65,15 @@ class Samples:
             examples = Examples.join([x for x, _ in parts])[order]
             marks = np.vstack([x for _, x in parts])[order]
         entries = encoding.decode(self.protection.model, memory.codes, examples)
-        return Block(entries, self.answer(entries, self.teacher), marks)
+        return SampleBlock(entries, self.answer(entries, self.teacher), marks)
 
-    def spare_blocks(self) -> list[Block]:
+    def spare_blocks(self) -> list[SampleBlock]:
         """Some that no step replays, as wide as the examples were."""
         exist = self.memory.components or self.memory.kept is not None
         count = min(_SPARE_ROWS // self.rows, _SPARE_BLOCKS) if exist else 0
         return [self.block(2**20 + index, 1.0) for index in range(count)]
 
-    def answer(self, entries: list[np.ndarray], weights: Any = False) -> answers.Answers:
+    def answer(self, entries: list[np.ndarray], weights: Any = False) -> answers.Scores:
         return answers.find(self.protection, entries, weights, min(self.rows, 256))
 
 
@@ -85,11 +85,11 @@ class SharedHead:
         self.old_widths = old_widths(protection)
         self.key, self.fixed = ("shared", tuple(self.losses)), list[np.ndarray]()
 
-    def targets(self, block: Block) -> list[np.ndarray]:
+    def targets(self, block: SampleBlock) -> list[np.ndarray]:
         labels = [block.marks[:, 1], *[None] * len(self.losses)]
         return list(map(targets_of, self.losses, block.old.scores, self.old_widths, labels))
 
-    def loss(self, now: answers.Answers, replayed: Replayed, outputs: list[OutputTerms]) -> Tensor:
+    def loss(self, now: answers.Scores, replayed: Replayed, outputs: list[OutputTerms]) -> Tensor:
         total, scale = 0.0, sum(loss.scale for loss in self.losses)
         for index, loss in enumerate(self.losses):
             scores, among = now.scores[index] + outputs[index].shift, outputs[index].among
@@ -119,7 +119,7 @@ class TaskHeadsReplay:
         self.family = np.array([self.families.index(loss.family) for loss in losses])
         self.key = ("heads", tuple(self.families))
 
-    def targets(self, block: Block) -> list[np.ndarray]:
+    def targets(self, block: SampleBlock) -> list[np.ndarray]:
         tasks, (matrix,) = block.marks[:, 0], self.fixed
         scores = block.old.features @ matrix[:-1] + matrix[-1]
         among = (tasks[:, None] == self.owners).reshape(len(tasks), *[1] * (scores.ndim - 2), -1)
@@ -131,7 +131,7 @@ class TaskHeadsReplay:
             targets[rows] = targets_of(loss, own, scores.shape[-1], None)
         return [targets, among.astype(np.float32), family.astype(np.float32)]
 
-    def loss(self, now: answers.Answers, replayed: Replayed, outputs: list[OutputTerms]) -> Tensor:
+    def loss(self, now: answers.Scores, replayed: Replayed, outputs: list[OutputTerms]) -> Tensor:
         (targets, among, family), (matrix,) = replayed.targets, replayed.fixed
         scores, total = ops.matmul(now.features, matrix[:-1]) + matrix[-1], 0.0
         for index, name in enumerate(self.families):

@@ -78,7 +78,7 @@ class Harm:
     to_new_classes: bool = False
 
 
-class Tally:
+class ChangeCounts:
     """Old answers and what became of them.
 
     Each old answer has a worth: 1 or 0 if labels say whether it was right, or else its margin, the

@@ -1,7 +1,6 @@
 """A model's answers at the last `consolidate` and now, side by side, in chunks of bounded size."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,6 @@ import numpy as np
 
 from keras_conceptor.algebra.mixtures import Examples
 from keras_conceptor.backend import internals
-from keras_conceptor.backend.interception import intercept
 from keras_conceptor.observation import batches, forward, losses
 from keras_conceptor.observation.batches import Batch, Source
 from keras_conceptor.protection import structure
@@ -151,13 +149,18 @@ def read_labels(
     return (yes if width > 1 else np.hstack([~yes, yes])), known
 
 
-def read(model: keras.Model, data: Batch, steps: int | None = None) -> Iterator[Batch]:
-    """Data in any form that `fit` takes, in chunks."""
+def read(
+    model: keras.Model,
+    data: Batch,
+    steps: int | None = None,
+    watch: Callable[[Any], None] | None = None,
+) -> Iterator[Batch]:
+    """Data in any form that `fit` takes, in chunks. `watch` is as for a `Source`."""
     if isinstance(data.x, keras.utils.PyDataset):
         steps = steps or data.x.num_batches
     if steps is None and batches.is_endless(data.x):
         raise ValueError("The dataset is endless. Give a part of it, as in `dataset.take(100)`.")
-    return batches.in_pieces(model, Source(model, data, _chunk(model), steps))
+    return batches.in_pieces(model, Source(model, data, _chunk(model), steps, watch))
 
 
 def old_task(protection: Protection) -> int:
@@ -174,8 +177,8 @@ def on_batches(protection: Protection, data: Iterable[Batch], task: int) -> Iter
     is_new = bool(protection.heads) and task >= protection.progress.finished
     found, widths = known, old_widths(protection) if known and not protection.heads else None
     for batch in data:
-        new, masks = run(protection, batch.x, task)
-        old = None if is_new else run(protection, batch.x, task, last)[0]
+        new = run(protection, batch.x, task)
+        old = None if is_new else run(protection, batch.x, task, last)
         found = found or (old or new).read_losses(model)
         labels, weights = (losses.per_output(model, x, new.outputs) for x in batch.parts[1:])
         pairs = []
@@ -184,7 +187,7 @@ def on_batches(protection: Protection, data: Iterable[Batch], task: int) -> Iter
             after = new.scores(index, loss)
             before = after[..., :0] if old is None else old.scores(index, loss)
             before = before[..., : widths[place]] if widths and loss.of_classes else before
-            real = (masks[index], weights[index])
+            real = (new.masks[index], weights[index])
             # Some losses read labels in a way of their own, such as one for several quantiles.
             y = labels[index] if loss.aligned else None
             y = y if y is None or loss.of_classes or y.size == after.size else None
@@ -262,30 +265,12 @@ def names_of(model: keras.Model, found: list[OutputLoss]) -> dict[int, Name]:
 
 def run(
     protection: Protection, x: Any, task: int, last: forward.Values | None = None
-) -> tuple[forward.Answers, list[np.ndarray | None]]:
-    """The outputs and their masks. Each `TaskHeads` is given that task's matrix."""
+) -> forward.Answers:
+    """Under that task's heads: as they are now, or with the `last` weights as they were then."""
     is_at_hand = last is None and task == protection.progress.selected
     heads = [] if is_at_hand else protection.heads
     matrices = [each.head(task) if last is None else each.finished_head(task) for each in heads]
-
-    def function(x: Any) -> Any:
-        with contextlib.ExitStack() as stack:
-            for layer, matrix in zip(heads, matrices, strict=True):
-
-                def call(inputs: Any, m: np.ndarray = matrix, **_: Any) -> Any:
-                    return keras.ops.add(
-                        keras.ops.matmul(keras.ops.cast(inputs, "float32"), m[:-1]), m[-1]
-                    )
-
-                stack.enter_context(intercept(layer, "call", call))
-            results = protection.model(x, training=False)
-        flat = keras.tree.flatten(results)
-        return results, list(map(internals.logits_of, flat)), list(map(internals.mask_of, flat))
-
-    name = f"compared {bool(heads) and last is not None}"
-    key = [matrix.tobytes() for matrix in matrices], len(protection.state.growth)
-    outputs, logits, masks = forward.evaluate(protection, name, key, function, x, last)
-    return forward.Answers(outputs, logits), masks
+    return forward.answers(protection, x, last, heads=matrices)
 
 
 def _chunk(model: keras.Model) -> int:

@@ -8,10 +8,10 @@ import numpy as np
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.reviewing import changes, comparing
-from keras_conceptor.reviewing.changes import Harm, Tally
+from keras_conceptor.reviewing.changes import ChangeCounts, Harm
 from keras_conceptor.state.replay_memory import ReplayMemory
 
-#: Past this `sample_gap` or `withheld` of a memory, samples are answered otherwise than real inputs.
+#: Past this `sample_gap` or `withheld` of a memory, samples get other answers than real inputs.
 FAR = 0.25
 #: On such samples a good update changes many answers too: the limits rise by this times the doubt.
 LEEWAY = 0.1
@@ -23,7 +23,7 @@ _DRAWS, _DRAWS_PER_CLASS, _MIN_DRAWS, _MAX_FLOATS = 2048, 48, 256, 2**25
 class Estimate:
     """`caveat` says why it cannot be relied on, or is empty."""
 
-    tally: Tally
+    tally: ChangeCounts
     changed: float
     caveat: str = ""
     leeway: float = 0.0
@@ -44,8 +44,8 @@ def estimate(protection: Protection, memory: ReplayMemory) -> Estimate:
             "The memory has no description of the old inputs, so this is a rough figure that "
             "cannot see single classes."
         )
-        return Estimate(Tally(), changed, caveat, size=size)
-    tally = Tally(comparing.on_draws(protection, memory, _count(memory)))
+        return Estimate(ChangeCounts(), changed, caveat, size=size)
+    tally = ChangeCounts(comparing.on_draws(protection, memory, _count(memory)))
     causes = {
         "The model sees the memory's samples as far from real inputs": memory.sample_gap,
         "The memory had too few examples to describe their variety": memory.withheld,
@@ -64,15 +64,17 @@ def seems_harmless(protection: Protection, memory: ReplayMemory) -> bool:
     """Whether an eighth of the draws shows so little that the rest need not be made."""
     if not can_draw(memory):
         return False
-    glance = Tally(comparing.on_draws(protection, memory, max(_count(memory) // 8, _MIN_DRAWS)))
+    glance = ChangeCounts(
+        comparing.on_draws(protection, memory, max(_count(memory) // 8, _MIN_DRAWS))
+    )
     leeway = LEEWAY * memory.sample_gap - changes.LIMIT / 2
     return not glance.harms(leeway, allow_for_noise=False)
 
 
-def on_kept(protection: Protection, memory: ReplayMemory) -> Tally:
+def on_kept(protection: Protection, memory: ReplayMemory) -> ChangeCounts:
     assert memory.kept is not None
     heads = memory.kept.marks[:, 0].astype(int)
-    return Tally(comparing.on_examples(protection, memory, memory.kept.examples, heads))
+    return ChangeCounts(comparing.on_examples(protection, memory, memory.kept.examples, heads))
 
 
 def _count(memory: ReplayMemory) -> int:

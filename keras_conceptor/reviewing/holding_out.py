@@ -20,6 +20,8 @@ SHARE, MAX_ROWS = 0.1, 5000
 MAX_SHARE = 0.2
 # A review reads no more batches than this of a dataset that training saw.
 _MAX_BATCHES = 128
+# Up to this many bytes of a dataset's held-out batches stay in memory. More are read again.
+_MAX_KEPT_BYTES = 2**28
 NO_ORDER = "the dataset may give other batches in each epoch (give `validation_data`)"
 STARVED = "whole batches would take most of a class from training (give `validation_data`)"
 
@@ -40,6 +42,27 @@ class Split:
 
     def read(self, model: keras.Model) -> Iterator[Batch]:
         return comparing.read(model, self.held, self.steps)
+
+
+class FirstPass:
+    """Watches the first pass over a dataset, and keeps evenly spaced batches that may be held out.
+
+    Attributes:
+        length: The number of batches so far.
+        kept: By index; `None` if they came to be too large.
+    """
+
+    def __init__(self, share: float) -> None:
+        self.share, self.length, self._bytes = share or SHARE, 0, 0
+        self.kept: dict[int, Any] | None = {}
+
+    def __call__(self, batch: Any) -> None:
+        before, after = (int((self.length + step) * self.share + 0.5) for step in (0, 1))
+        if self.kept is not None and after > before:
+            self.kept[self.length] = batch
+            self._bytes += sum(np.asarray(each).nbytes for each in batches.arrays(batch))
+            self.kept = self.kept if self._bytes <= _MAX_KEPT_BYTES else None
+        self.length += 1
 
 
 def is_dataset(x: Any) -> bool:
@@ -75,38 +98,59 @@ def checked(data: Batch, steps: int | None, name: str = "x") -> Batch:
     return data
 
 
-def split(data: Batch, steps: int | None, share: float = 0.0, latest: bool = False) -> Split:
+def split(
+    data: Batch,
+    steps: int | None,
+    share: float = 0.0,
+    latest: bool = False,
+    first_pass: FirstPass | None = None,
+    batch_size: int | None = None,
+) -> Split:
     """Holds out rows or batches: at random and by class, or the `latest`.
 
     Args:
         data: As `checked` returns it.
-        steps: The batches of an epoch, if that is not all of a dataset.
+        steps: The batches to read, if epochs are not passes over a dataset.
         share: How much to hold out; 0 for the default.
         latest: Whether to take the end of the data.
+        first_pass: What has been seen of a dataset, which then need not be read again.
+        batch_size: The model's, if it is fixed. Its batches stay whole and in order.
     """
-    if not is_dataset(data.x):
-        rows = batches.arrays(data.x)[0].shape[0]
-        if not (count := _count(rows, share)):
-            return Split(data, data, None, f"{rows:,} examples are too few")
-        held = np.arange(rows - count, rows) if latest else stratified(_strata(data.y, rows), count)
-        return Split(_rows(data, np.setdiff1d(np.arange(rows), held)), _rows(data, held))
+    if is_dataset(data.x):
+        return _split_batches(data, steps, share, latest, first_pass)
+    rows, unit = batches.arrays(data.x)[0].shape[0], batch_size or 1
+    count = -(-_count(rows, share) // unit) * unit
+    if not 0 < count <= max(share * rows + unit, MAX_SHARE * rows) or count >= rows:
+        return Split(data, data, None, f"{rows:,} examples are too few")
+    is_end = latest or batch_size
+    held = np.arange(rows - count, rows) if is_end else stratified(_strata(data.y, rows), count)
+    return Split(_rows(data, np.setdiff1d(np.arange(rows), held)), _rows(data, held))
+
+
+def _split_batches(
+    data: Batch, steps: int | None, share: float, latest: bool, first_pass: FirstPass | None
+) -> Split:
     x, is_python = data.x, isinstance(data.x, keras.utils.PyDataset)
     whole = min(steps or (len(x) if is_python else _MAX_BATCHES), _MAX_BATCHES)
-    if steps or not (is_python or hasattr(x, "cardinality")) or not _keeps_order(x):
+    if steps or not (is_python or callable(getattr(x, "cardinality", None))) or not _keeps_order(x):
         return Split(data, data, whole, NO_ORDER)
-    length = x.num_batches if is_python else int(x.cardinality())
-    length = length if length >= 0 else sum(1 for _ in x)
-    size = len(batches.arrays(_first(x))[0])
-    if (
-        not 0
-        < (count := -(-_count(length * size, share) // size))
-        <= max(share, MAX_SHARE) * length
-    ):
+    length = batches.length_of(x) or (first_pass.length if first_pass else sum(1 for _ in x))
+    size = batches.arrays(_first(x))[0].shape[0]
+    count = -(-_count(length * size, share) // size)
+    if not 0 < count <= max(share, MAX_SHARE) * length:
         return Split(data, data, None, f"{length:,} batches are too few")
-    is_held = np.zeros(length, bool)
-    spaced = ((np.arange(count) + 0.5) * length / count).astype(int)
-    is_held[np.arange(length - count, length) if latest else spaced] = True
-    return Split(Batch(_some_batches(x, ~is_held)), Batch(_some_batches(x, is_held)))
+    # A `PyDataset` can give any batch again, and its workers may have shown them in any order.
+    kept = (first_pass and not (latest or is_python) and first_pass.kept) or {}
+    candidates = np.array(list(kept) if len(kept) >= count - (count > 1) else range(length))
+    count = min(count, len(candidates))
+    spaced = candidates[((np.arange(count) + 0.5) * len(candidates) / count).astype(int)]
+    indices = np.arange(length - count, length) if latest else spaced
+    is_held = np.isin(np.arange(length), indices)
+    if set(indices) <= set(kept):
+        held = _from_memory(x, [kept[index] for index in indices.tolist()])
+    else:
+        held = _some_batches(x, is_held)
+    return Split(Batch(_some_batches(x, ~is_held)), Batch(held))
 
 
 def starves(held: np.ndarray, total: np.ndarray, share: float) -> bool:
@@ -160,6 +204,8 @@ def _rows(data: Batch, rows: np.ndarray) -> Batch:
 def _take(array: Any, rows: np.ndarray) -> Any:
     if hasattr(array, "iloc"):
         return array.iloc[rows]
+    if hasattr(array, "tocsr"):  # Not every kind of sparse matrix has rows to take.
+        return array.tocsr()[rows]
     if type(array).__module__.startswith("tensorflow"):
         import tensorflow as tf
 
@@ -181,7 +227,9 @@ def _keeps_order(x: Any) -> bool:
             x.on_epoch_end()
         else:
             found = list(itertools.islice(x, 4))
-        arrays = batches.arrays(found)
+        # A sparse tensor has its numbers in `values`, and a ragged one gives lists.
+        leaves: list[Any] = batches.arrays(found)
+        arrays = [x.values if hasattr(x, "dense_shape") else x for x in leaves]
         return [
             each.to_list() if hasattr(each, "to_list") else np.array(_as_numpy(each))
             for each in arrays
@@ -192,7 +240,8 @@ def _keeps_order(x: Any) -> bool:
     second = beginning()
     pairs = zip(first, second, strict=False)
     return len(first) == len(second) and all(
-        a == b if isinstance(a, list) else np.array_equal(a, b) for a, b in pairs
+        a == b if isinstance(a, list) else np.array_equal(a, b, a.dtype.kind == "f")
+        for a, b in pairs
     )
 
 
@@ -204,6 +253,17 @@ def _some_batches(x: Any, wanted: np.ndarray) -> Any:
     flagged = tf.data.Dataset.zip(x, tf.data.Dataset.from_tensor_slices(wanted))
     chosen = flagged.filter(lambda _, flag: flag).map(lambda batch, _: batch)
     return chosen.apply(tf.data.experimental.assert_cardinality(int(wanted.sum())))
+
+
+def _from_memory(x: Any, kept: list[Any]) -> Any:
+    """A `tf.data.Dataset` like `x`, of these batches."""
+    import tensorflow as tf
+
+    dense = tf.nest.map_structure(
+        lambda each: tf.TensorSpec(each.shape, each.dtype), x.element_spec
+    )
+    listed = tf.data.Dataset.from_generator(lambda: iter(kept), output_signature=dense)
+    return listed.apply(tf.data.experimental.assert_cardinality(len(kept)))
 
 
 class _SomeBatches(keras.utils.PyDataset):

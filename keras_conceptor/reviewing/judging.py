@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_conceptor.algebra import columns
 from keras_conceptor.observation import losses
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.sampling import Reservoir
@@ -16,7 +17,7 @@ from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay import encoding
 from keras_conceptor.replay.memory import memory_of
 from keras_conceptor.reviewing import comparing, estimating, inputs, labels, scoring
-from keras_conceptor.reviewing.changes import Harm, Tally
+from keras_conceptor.reviewing.changes import ChangeCounts, Harm
 from keras_conceptor.reviewing.comparing import Name
 from keras_conceptor.reviewing.labels import Finding
 from keras_conceptor.reviewing.report import Review
@@ -178,7 +179,7 @@ def census(protection: Protection, data: Iterable[Batch]) -> tuple[Counts, list[
         return counts, []
     names, sample = comparing.names_of(model, known), None
     for batch in data:
-        sample = sample or comparing.run(protection, batch[:1].x, 0)[0]
+        sample = sample or comparing.run(protection, batch[:1].x, 0)
         given = losses.per_output(model, batch.y, sample.outputs)
         for index, name in names.items():
             if known[index].of_classes and given[index] is not None:
@@ -200,7 +201,7 @@ def _kept(
 ) -> tuple[Side, float, list[Harm], list[str]]:
     """The old side, the share that changed, the harms, and notes."""
     if old is not None:
-        tally, card, count = Tally(), Scorecard(), 0
+        tally, card, count = ChangeCounts(), Scorecard(), 0
         for batch in comparing.read(protection.model, old):
             count += len(batch)
             for pairs in comparing.on_batches(protection, [batch], comparing.old_task(protection)):
@@ -232,7 +233,7 @@ def _compare_inputs(
     entries = encoding.entries(protection.model, sample.x) if estimating.can_draw(memory) else None
     if entries is None or not encoding.fits(memory.codes, entries):
         return [], False
-    numbers = encoding.encode(memory.codes, entries).numbers
+    numbers = columns.filled(encoding.encode(memory.codes, entries).numbers)
     is_novel = any(each.sums["y"][each.width :].any() for each in card.sheets.values())
     return inputs.compare(memory, numbers, bool(protection.state.trunk), is_novel)
 

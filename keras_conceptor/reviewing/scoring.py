@@ -152,7 +152,7 @@ class Scorecard:
         return Side(basis, is_estimate, by_class, *flips, (before, after))
 
 
-def unlabelled_side(tally: changes.Tally, basis: str, is_estimate: bool) -> Side:
+def unlabelled_side(tally: changes.ChangeCounts, basis: str, is_estimate: bool) -> Side:
     by_class = {
         key_of(name, label): Score(
             int(each["examples"][label]), 1.0, float(1 - each["lost"][label] / each["held"][label])

@@ -1,7 +1,6 @@
 """The folder in which a run is saved after each task."""
 
 import json
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,12 +33,10 @@ class Checkpoint:
     ) -> None:
         self.folder = _files.output_path(folder, folder=True)
         self.weights, self.record = self.folder / "model.weights.h5", self.folder / "results.json"
-        self.model, self.layers, self.tasks = model, layers, tasks
+        self.model, self.tasks = model, tasks
         self.settings = settings | fingerprint.of_model(model, layers)
         for task_number, task in enumerate(tasks):
             self.settings[f"the test data of task {task_number}"] = fingerprint.of_data(task.test)
-        # By task, since `after_task` may freeze layers and a file of weights does not say so.
-        self.trainable: list[list[bool]] = []
 
     def load(self) -> Results | None:
         """Loads the saved weights into the model. The results may be a task ahead of them."""
@@ -55,45 +52,25 @@ class Checkpoint:
         for task_number in range(len(results.rows)):
             self._note_training_data(task_number, self.tasks[task_number].train)
         if "settings" not in saved:
-            warnings.warn(
-                f"'{self.folder}' does not record its data and settings, so they cannot be "
-                "verified. Going on from it; delete it if they have changed.",
-                stacklevel=3,
+            raise ValueError(
+                f"'{self.folder}' does not record its data and settings, so it may hold another "
+                "run. Use another `checkpoint` folder, or delete this one to start again."
             )
         # A setting that only one side knows comes from another version of a layer or of Keras.
-        for name, before in saved.get("settings", {}).items():
+        for name, before in saved["settings"].items():
             if (now := self.settings.get(name, before)) != before:
                 raise ValueError(
                     f"'{self.folder}' holds another run: {name} was {before!r}, and is now "
                     f"{now!r}. Use another `checkpoint` folder, or delete this one to start again."
                 )
-        self.trainable = saved.get("trainable", [])
-        self._freeze_as_after(len(results.rows))  # The saved optimizer fits those that trained.
         self.model.load_weights(self.weights)
         return results
-
-    def go_on_after(self, done: int) -> None:
-        """Takes note of the number of tasks that the loaded weights hold."""
-        self._freeze_as_after(done)
-        self.trainable = [self._flags()] * done
 
     def save(self, results: Results, train: Any) -> None:
         """Saves after a task, given its training data."""
         self._note_training_data(len(results.rows) - 1, train)
-        self.trainable.append(self._flags())
-        extra = {"settings": self.settings, "trainable": self.trainable}
-        _files.write_json(self.record, results.to_dict() | extra)
-        with _files.replacing(self.weights) as scratch:
-            self.model.save_weights(scratch)
-
-    def _freeze_as_after(self, done: int) -> None:
-        if 0 < done <= len(self.trainable):
-            for layer, trainable in zip(self.layers, self.trainable[done - 1], strict=True):
-                if layer.trainable != trainable:
-                    layer.trainable = trainable
-
-    def _flags(self) -> list[bool]:
-        return [layer.trainable for layer in self.layers]
+        _files.write_json(self.record, results.to_dict() | {"settings": self.settings})
+        self.model.save_weights(self.weights)
 
     def _note_training_data(self, task_number: int, train: Any) -> None:
         self.settings[f"the training data of task {task_number}"] = fingerprint.of_data(train)

@@ -15,6 +15,7 @@ from keras_conceptor.scenarios import devices, fingerprint
 from keras_conceptor.scenarios.checkpoint import Checkpoint
 from keras_conceptor.scenarios.results import Results
 from keras_conceptor.scenarios.tasks import Task
+from keras_conceptor.training.attaching import adopt
 from keras_conceptor.training.functions import begin_task, consolidate, select_task
 
 Metric = Callable[[np.ndarray, np.ndarray], float]
@@ -48,7 +49,7 @@ def run(
         progress: Whether to print a line for each task, with the time left; by default if verbose.
         **fit_options: For `fit`, such as `epochs` and `batch_size`.
     """
-    if Protection.of(model).progress.finished:
+    if adopt(model).progress.finished:
         raise ValueError(
             "`run` takes a model that has finished no task. To resume, use `checkpoint`."
         )
@@ -66,9 +67,8 @@ def run(
         )
         store = Checkpoint(checkpoint, model, layers, tasks, settings)
         saved = store.load()
-    if store is not None and saved is not None:
+    if saved is not None:
         done = Protection.of(model).progress.finished
-        store.go_on_after(done)
         results = Results(saved.task_names, saved.rows[:done], saved.initial, saved.seconds[:done])
     else:
         results = Results([task.name for task in tasks], initial=_test(model, tasks, 0, metric))

@@ -42,7 +42,8 @@ class Usage:
         if self.is_waiting:
             raise RuntimeError(
                 "This plain Keras model has loaded finished tasks, and its own training would not "
-                "protect them. Call `keras_conceptor.begin_task(model)` first, best before loading."
+                "protect them. Build it again, and call `keras_conceptor.begin_task(model)` before "
+                "you load its weights."
             )
 
 

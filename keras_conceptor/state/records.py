@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from keras_conceptor.algebra.moments import Factored, Moment, Whole
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 #: Its arrays are shared between copies, so nothing may write into them.
 Arrays = dict[str, np.ndarray]

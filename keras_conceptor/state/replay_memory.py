@@ -251,4 +251,7 @@ def _make_valid(codes: list[Code], examples: Examples, rng: np.random.Generator)
         size = math.prod(code["shape"])
         if "columns" in code:
             columns.make_valid(code["columns"], examples.numbers[:, start : start + size], rng)
+        if "missing" in code:
+            is_missing = rng.random((len(examples), size)) < code["missing"]
+            examples.numbers[:, start : start + size][is_missing] = np.nan
         start += size + ("padding" in code)

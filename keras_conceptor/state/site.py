@@ -1,5 +1,6 @@
 """What every protected weight has: the value that it had, and a penalty for leaving it."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ from keras_conceptor.state.records import Arrays
 
 # TensorFlow keeps int32 variables on the host, where an XLA step on a GPU cannot read them.
 _COUNTER = "int64" if keras.backend.backend() == "tensorflow" else "int32"
+# A state tree takes no two variables of one name.
+_NUMBERS = itertools.count()
 
 
 class Site:
@@ -167,7 +170,7 @@ class Site:
             trainable=False,
             autocast=False,
             aggregation="only_first_replica",
-            name=f"conceptor_{name}",
+            name=f"conceptor_{name}_{next(_NUMBERS)}",
         )
 
     def cache_shapes(self) -> dict[str, tuple[int, ...]]:

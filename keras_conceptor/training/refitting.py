@@ -44,7 +44,7 @@ class Refit:
         self._step = 0
         #: Each layer with its matrix as it was trained, and as it was solved.
         self._solved: list[tuple[keras.Layer, np.ndarray, np.ndarray]] = []
-        self._blocks: list[samples.Block] = []
+        self._blocks: list[samples.SampleBlock] = []
 
     def resume(self) -> None:
         """Gives training back the layers that it left, unless someone has set others since."""
@@ -124,7 +124,10 @@ class _Problem:
         self.head: heads.Head | None = None
 
     def solve(
-        self, entries: list[list[np.ndarray]], labels: list[Labels], blocks: list[samples.Block]
+        self,
+        entries: list[list[np.ndarray]],
+        labels: list[Labels],
+        blocks: list[samples.SampleBlock],
     ) -> np.ndarray | None:
         """`entries` and `labels` have an item for each shape of the new data."""
         session = self.session
@@ -172,7 +175,7 @@ class _Problem:
         shares = batch.weights * stands_for
         return _Rows(batch.x[0], batch.x[1], batch.x[2], batch.y, shares / shares.sum())
 
-    def _old_rows(self, new: _Rows, blocks: list[samples.Block]) -> refit.OldRows | None:
+    def _old_rows(self, new: _Rows, blocks: list[samples.SampleBlock]) -> refit.OldRows | None:
         session, loss, memory = self.session, self.loss, self.session.plan.memory
         stored = memory.features_of(self.index, self.layer)
         if stored is None:
@@ -202,7 +205,7 @@ class _Problem:
         features, targets, shares = _filled(features, targets, shares)
         return refit.OldRows(features, targets, session.old_weight * shares, among)
 
-    def _replayed(self, blocks: list[samples.Block]) -> _Rows | None:
+    def _replayed(self, blocks: list[samples.SampleBlock]) -> _Rows | None:
         classes = np.concatenate([block.marks[:, 1] for block in blocks])
 
         def targets(_: int, part: slice, scores: np.ndarray) -> Labels:

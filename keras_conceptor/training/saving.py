@@ -123,7 +123,7 @@ class Persistent(_Model):
         """As in Keras, with the tasks and memories as bytes under the non-trainable variables."""
         if Protection.of(self).is_fitting:  # It is for a checkpoint.
             soundness.require_sound(self)
-        return state_trees.with_tasks(self, value_format, super().get_state_tree)
+        return state_trees.with_tasks(self, super().get_state_tree(value_format))
 
     def set_state_tree(self, state_tree: dict[str, Any]) -> None:
         with self._restoring():

@@ -4,7 +4,7 @@ Keras matches variables by path and skips the rest without a word, and paths dif
 builds of one model. So the tree lists its paths in the model's order, and is read by that order.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -18,22 +18,15 @@ from keras_conceptor.state.records import Record
 _FIXED = "non_trainable_variables"
 
 
-def with_tasks(
-    model: keras.Model, value_format: str, stock: Callable[[str], dict[str, Any]]
-) -> dict[str, Any]:
-    """The tree that `stock` gives, with the records in place of what they hold or yield."""
-    held = {id(w) for x in structure.layers_of(model, TaskLayer) for w in internals.own_weights(x)}
-    fixed = [
-        each
-        for each in model.non_trainable_variables
-        if not each.name.startswith("conceptor_") and id(each) not in held
-    ]
-    with internals.fixed_in_tree(model, fixed):
-        tree = stock(value_format)
+def with_tasks(model: keras.Model, tree: dict[str, Any]) -> dict[str, Any]:
+    """Keras's tree, with the records in place of the variables that they hold or yield."""
+    held = [w for x in structure.layers_of(model, TaskLayer) for w in internals.own_weights(x)]
+    derived = [x for x in model.non_trainable_variables if x.name.startswith("conceptor_")]
+    left_out = {str(each.path) for each in (*held, *derived)}
+    fixed = _without(tree[_FIXED], left_out)
     arrays = {str(index): record.numpy() for index, record in enumerate(_records(model))}
     arrays["paths"] = records.to_json([[x.path for x in group] for group in _groups(model)])
-    tree[_FIXED][Record.name] = arrays
-    return tree
+    return {**tree, _FIXED: {**fixed, Record.name: arrays}}
 
 
 def receive(model: keras.Model, tree: dict[str, Any]) -> dict[str, Any]:
@@ -72,3 +65,13 @@ def _flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from _flat(value, f"{prefix}{key}/")
         else:
             yield prefix + key, value
+
+
+def _without(tree: dict[str, Any], paths: set[str], prefix: str = "") -> dict[str, Any]:
+    kept = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            kept |= {key: inner} if (inner := _without(value, paths, f"{prefix}{key}/")) else {}
+        elif prefix + key not in paths:
+            kept[key] = value
+    return kept

@@ -177,13 +177,13 @@ def test_a_base_is_given_or_estimated(budget_mb):
 @pytest.mark.eager
 @pytest.mark.tensorflow_only
 def test_a_file_of_the_first_release_is_a_base():
-    from programs import release_1
+    from programs import golden_v1_models
 
-    base = release_1.plain()
+    base = golden_v1_models.plain()
     base.load_weights(ROOT / "tests/golden/v1_more/plain.weights.h5")
     kc.rollback(base)
     merged = kc.merge(
-        [shown(copy_of(base), name, s * release_1.X) for name, s in (("a", 2), ("b", -1))]
+        [shown(copy_of(base), name, s * golden_v1_models.X) for name, s in (("a", 2), ("b", -1))]
     )
     assert merged.task_names == ["old", "a", "b"]
 

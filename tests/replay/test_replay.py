@@ -13,6 +13,7 @@ from keras_conceptor.observation.labels import Labels
 from keras_conceptor.observation.sampling import Reservoir
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay import encoding, tally, terms
+from keras_conceptor.replay.extras import UnmarkedClasses, UnmarkedTargets
 from keras_conceptor.replay.memory import memory_of
 from keras_conceptor.state.output_loss import OutputLoss
 from keras_conceptor.state.replay_memory import ReplayMemory
@@ -38,10 +39,9 @@ def test_doubtful_samples_count_less_only_as_far_as_the_classes_are_new():
 
 def test_unmarked_classes_give_the_cross_entropy_with_the_old_models_targets():
     scores, targets = np.float32([[1, 2, 0.5, -1]]), np.float32([[0.7, 0.3, 0, 0]])
-    given = {"unmarked": np.float32([0, 1, 0, 0]), "background": np.float32([1, 0, 0, 0])}
-    merged, rest = terms.without_unmarked(
-        SOFTMAX, ops.array(scores), {**given, "targets": targets, "weights": 1.0}
-    )
+    classes = UnmarkedClasses(np.float32([0, 1, 0, 0]), np.float32([1, 0, 0, 0]))
+    old = UnmarkedTargets(targets, 1.0)
+    merged, rest = terms.without_unmarked(SOFTMAX, ops.array(scores), classes, old)
     total = float(rest[0] - ops.log_softmax(merged)[0, 0])
     assert total == pytest.approx(float(terms.divergence(SOFTMAX, scores, targets)[0]), abs=1e-5)
 

@@ -168,7 +168,7 @@ def test_real_numbers_may_move_further_under_noisy_labels_up_to_a_limit():
 
     def is_harm(variance, noise):
         pair = pair_of(None, OutputLoss("other", noise=noise), old, old + variance**0.5)
-        return bool(changes.Tally([[pair]]).harms())
+        return bool(changes.ChangeCounts([[pair]]).harms())
 
     assert is_harm(0.25, noise=0) and not is_harm(0.25, noise=2) and is_harm(0.45, noise=100)
 

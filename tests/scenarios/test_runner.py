@@ -50,11 +50,11 @@ def test_the_same_run_with_other_first_weights_resumes(saved):
     assert run(saved[0], epochs=1, batch_size=32) == saved[1]
 
 
-def test_a_checkpoint_that_records_no_settings_resumes_with_a_warning(saved, tmp_path):
+def test_a_checkpoint_that_records_no_settings_is_refused(saved, tmp_path):
     (tmp_path / "model.weights.h5").write_bytes((saved[0] / "model.weights.h5").read_bytes())
     (tmp_path / "results.json").write_text(json.dumps(saved[1].to_dict()))
-    with pytest.warns(UserWarning, match="cannot be verified"):
-        assert run(tmp_path) == saved[1]
+    with pytest.raises(ValueError, match="does not record its data and settings"):
+        run(tmp_path)
 
 
 @pytest.mark.filterwarnings("error:Skipping variable loading")

@@ -82,7 +82,7 @@ def test_a_fresh_model_takes_all_that_was_saved(kind, route, tmp_path):
     assert_restored(fresh, model, old)
 
 
-@pytest.mark.jax_only
+@pytest.mark.tensorflow_only
 @pytest.mark.filterwarnings("ignore:Skipping variable loading")
 def test_an_untouched_plain_model_holds_its_tasks_until_the_next_call(tmp_path):
     (model, old), fresh, third = saved("plain"), build("plain"), build("plain")
@@ -113,10 +113,12 @@ def test_a_plain_model_around_a_protected_trunk(tmp_path):
 
 @pytest.mark.tensorflow_only
 def test_the_state_tree_of_a_plain_model_in_its_first_task():
-    model, fresh = build("plain"), build("plain")
+    model = build("plain")
     fit(model, X, Y)
-    fresh.set_state_tree(model.get_state_tree("numpy_array"))
-    assert_array_equal(answers(fresh, X), answers(model, X))
+    tree, before = model.get_state_tree("numpy_array"), answers(model, X)
+    fit(model, X, Y)
+    model.set_state_tree(tree)
+    assert_array_equal(answers(model, X), before)
 
 
 @pytest.mark.tensorflow_only

@@ -146,3 +146,13 @@ def test_bert_gains_a_class_under_model_parallel_as_on_one_device(tmp_path):
     assert (one["split"], sharded["split"]) == (0, 5)
     assert np.mean(sharded["found"].argmax(axis=1) == sharded["y"]) > 0.98
     assert np.abs(sharded["found"] - one["found"]).mean() < 0.01
+
+
+def test_a_preset_is_of_the_stock_model(trained, tmp_path):
+    x = reviews(np.arange(2, 10), 0)[0]
+    model = compiled(kc.protect(trained))
+    model.consolidate(x, verbose=0)
+    model.save_to_preset(str(tmp_path))
+    loaded = keras_hub.models.BertTextClassifier.from_preset(str(tmp_path), preprocessor=None)
+    assert not hasattr(loaded, "begin_task")
+    np.testing.assert_allclose(loaded.predict_on_batch(x), model.predict_on_batch(x), atol=1e-5)

@@ -150,9 +150,9 @@ def test_a_newer_format_is_refused(tmp_path, monkeypatch):
         patch.setattr(records, "FORMAT_VERSION", records.FORMAT_VERSION + 1)
         model.save(tmp_path / "new.keras")
         model.save_weights(tmp_path / "new.weights.h5")
-    with pytest.raises(ValueError, match="format version 4.*Upgrade"):
+    with pytest.raises(ValueError, match="format version 5.*Upgrade"):
         keras.saving.load_model(tmp_path / "new.keras")
-    with pytest.raises(ValueError, match="format version 4.*Upgrade"):
+    with pytest.raises(ValueError, match="format version 5.*Upgrade"):
         model.load_weights(tmp_path / "new.weights.h5")
 
 

@@ -65,7 +65,9 @@ def _common(a: Code, b: Code) -> Code | None:
 
 def _form(code: Code) -> Code:
     return {
-        key: each for key, each in code.items() if key not in ("shape", "dtype", "value", "columns")
+        key: each
+        for key, each in code.items()
+        if key not in ("shape", "dtype", "value", "columns", "missing")
     }
 
 
