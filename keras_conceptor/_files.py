@@ -72,19 +72,20 @@ def replacing(
     target.parent.mkdir(parents=True, exist_ok=True)
     _remove_abandoned(target.parent)
     with _scratch_folder(target.parent) as scratch:
-        yield scratch / target.name
+        name = Path(path).name if os.path.islink(path) else target.name  # It tells the format.
+        yield scratch / name
         if not wanted:
             return
-        written = sorted(scratch.iterdir(), key=lambda item: item.name == target.name)
-        for item in written:
-            final = path if item.name == target.name else target.parent / item.name
-            if output_path(final, item.is_dir()).is_dir():
-                _require_no_loss(item, target.parent / item.name)
+        written = sorted(scratch.iterdir(), key=lambda item: item.name == name)
+        places = {x: target if x.name == name else target.parent / x.name for x in written}
+        for item, place in places.items():
+            if output_path(path if place == target else place, item.is_dir()).is_dir():
+                _require_no_loss(item, place)
         for file in _files_in(scratch):
             with open(scratch / file, "rb+") as handle:
                 os.fsync(handle.fileno())
-        for item in written:
-            _move(item, target.parent / item.name)
+        for item, place in places.items():
+            _move(item, place)
 
 
 def copy(source: Path, path: PathLike) -> None:

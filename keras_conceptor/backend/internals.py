@@ -125,12 +125,12 @@ def resize_vocabulary(
 
 def all_layers(layer: keras.Layer) -> list[keras.Layer]:
     """The layer and everything nested in it, each once, parents before their children."""
-    found, pending = {}, [layer]
+    by_id, pending = {}, [layer]
     while pending:
-        if id(each := pending.pop()) not in found:
-            found[id(each)] = each
+        if id(each := pending.pop()) not in by_id:
+            by_id[id(each)] = each
             pending += reversed(sublayers(each))
-    return list(found.values())
+    return list(by_id.values())
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:
@@ -159,8 +159,8 @@ def parameters(layer: keras.Layer) -> list[keras.Variable]:
 
 def stored_weight(layer: keras.Layer, name: str) -> keras.Variable:
     """The variable behind `layer.kernel` or `layer.embeddings`, to which those add LoRA's part."""
-    found = getattr(layer, f"_{name}", None)
-    return getattr(layer, name) if found is None else found
+    private = getattr(layer, f"_{name}", None)
+    return getattr(layer, name) if private is None else private
 
 
 def list_adapters(model: keras.Layer) -> None:
@@ -174,8 +174,8 @@ def list_adapters(model: keras.Layer) -> None:
 
 
 def _adapted(model: keras.Layer) -> list[keras.layers.Normalization]:
-    found = (each for each in all_layers(model) if isinstance(each, keras.layers.Normalization))
-    return [layer for layer in found if own_weights(layer)]
+    norms = (each for each in all_layers(model) if isinstance(each, keras.layers.Normalization))
+    return [layer for layer in norms if own_weights(layer)]
 
 
 def refresh_normalizations(model: keras.Layer) -> list[bytes]:
@@ -363,9 +363,14 @@ def is_lost(variable: keras.Variable) -> bool:
     return variable._value is None or getattr(variable._value, "is_deleted", bool)()
 
 
-def showing(variable: keras.Variable, value: Tensor) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def showing(variable: keras.Variable, value: Tensor) -> Iterator[None]:
     """Has a variable read as this value, also in a `StatelessScope` that does not know it."""
-    return intercept(variable, "_value", value)
+    own, variable._value = variable._value, value  # In NNX mode this is a property.
+    try:
+        yield
+    finally:
+        variable._value = own
 
 
 class _PathWithAlias(str):

@@ -31,8 +31,8 @@ def differentiate_taps(run: Callable[..., Any]) -> Callable[..., Any]:
     def tapped_gradients(*args: Any) -> Any:
         with torch.enable_grad():
             objective, tapped, extra = run(tap, *args)
-            found = _gradients(objective, tapped)
-        return {key: found.get(key, 0 * tensor) for key, tensor in tapped.items()}, extra
+            gradients = _gradients(objective, tapped)
+        return {key: gradients.get(key, 0 * tensor) for key, tensor in tapped.items()}, extra
 
     return compiled(tapped_gradients)
 
@@ -105,5 +105,5 @@ def count_batch(optimizer: keras.Optimizer, result: Any) -> Any:
 def _gradients(value: Tensor, tensors: dict[Any, Tensor]) -> dict[Any, Tensor]:
     if not (tensors and value.requires_grad):
         return {}
-    found = torch.autograd.grad(value, list(tensors.values()), allow_unused=True)
-    return {key: each for key, each in zip(tensors, found, strict=True) if each is not None}
+    gradients = torch.autograd.grad(value, list(tensors.values()), allow_unused=True)
+    return {key: each for key, each in zip(tensors, gradients, strict=True) if each is not None}

@@ -67,14 +67,14 @@ def underrating(observer: Observer, task: Gathered, batch_size: int) -> float | 
 
 def noises(
     model: keras.Model,
-    found: list[OutputLoss],
+    known: list[OutputLoss],
     answers: forward.Answers,
     batch: batches.Batch,
 ) -> Iterator[float]:
     """For each output, its `OutputLoss.noise` on the batch that gave these answers."""
-    given = (losses.per_output(model, x, answers.outputs) for x in (batch.y, batch.weights))
+    by_output = (losses.per_output(model, x, answers.outputs) for x in (batch.y, batch.weights))
     has_rows = len(mixtures.originals(batches.arrays(batch.x))) >= mixtures.MIN_ROWS
-    for index, (loss, y, weights) in enumerate(zip(found, *given, strict=True)):
+    for index, (loss, y, weights) in enumerate(zip(known, *by_output, strict=True)):
         noise = 0.0
         if has_rows and loss.family == "other":
             scores = answers.scores(index, loss)

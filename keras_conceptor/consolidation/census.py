@@ -41,10 +41,10 @@ class Census:
 
     def add(self, batch: Batch, seen: Observation) -> None:
         observer, groups = self.observer, None
-        given = (
+        by_output = (
             losses.per_output(observer.model, x, observer.outputs) for x in (batch.y, batch.weights)
         )
-        live = [x for x in zip(observer.losses, *given, strict=True) if x[0].family != "none"]
+        live = [x for x in zip(observer.losses, *by_output, strict=True) if x[0].family != "none"]
         for index, (scores, mask, features) in enumerate(seen.answers):
             loss, y, weights = live[index]
             labels = Labels.read(loss, y, weights, scores.shape)
@@ -72,8 +72,8 @@ class Census:
         if len(backend.gather_from_processes(np.zeros(1))) == 1:
             return
         samples = [self.inputs, self.entries, *self.features]
-        found = _of_all_processes((samples, self.sums, self.totals, self.is_guessed))
-        (samples, *others), sums, totals, is_guessed = zip(*found, strict=True)
+        of_all = _of_all_processes((samples, self.sums, self.totals, self.is_guessed))
+        (samples, *others), sums, totals, is_guessed = zip(*of_all, strict=True)
         for other in others:
             for mine, theirs in zip(samples, other, strict=True):
                 mine.absorb(theirs)

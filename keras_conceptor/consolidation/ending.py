@@ -211,9 +211,9 @@ def _close(
         started=False,
     )
     with backend.variable_scope(model):
-        for matrix, found in zip(observer.sites, task.matrices, strict=True):
-            matrix.note_curvature_scale(found.coherence * scale, weight, decay)
-            matrix.absorb(found, weight, decay)
+        for matrix, gathered in zip(observer.sites, task.matrices, strict=True):
+            matrix.note_curvature_scale(gathered.coherence * scale, weight, decay)
+            matrix.absorb(gathered, weight, decay)
         for layer in structure.weighted_layers(model):
             for variable in internals.own_weights(layer):
                 _absorb_diagonal(layer, variable, task.diagonals, scale, weight, decay)
@@ -239,16 +239,16 @@ def _close(
 def _absorb_diagonal(
     layer: keras.Layer,
     variable: keras.Variable,
-    found: dict[int, np.ndarray],
+    curvatures: dict[int, np.ndarray],
     curvature_scale: float,
     weight: float,
     decay: float,
 ) -> None:
     sites = guard.sites_on([variable])
     diagonal = next((site for site in sites if isinstance(site, DiagonalSite)), None)
-    if diagonal is None and id(variable) in found:  # A matrix that is also used out of sight.
+    if diagonal is None and id(variable) in curvatures:  # A matrix that is also used out of sight.
         method = sites[0].method if sites[0].method.weighs_by_loss else TwoSidedRegularizer()
         diagonal = coverage.add_diagonal(layer, variable, method)
     if diagonal is not None and diagonal.layer is layer:
         diagonal.note_curvature_scale(curvature_scale, weight, decay)
-        diagonal.absorb(found.get(id(variable), np.zeros(variable.shape)), weight, decay)
+        diagonal.absorb(curvatures.get(id(variable), np.zeros(variable.shape)), weight, decay)

@@ -31,7 +31,7 @@ class WeightCap:
 
 
 def moments(
-    found: dict[str, Moment], examples: float, rows: float, weighted: float, support: np.ndarray
+    exact: dict[str, Moment], examples: float, rows: float, weighted: float, support: np.ndarray
 ) -> dict[str, Moment]:
     """One task's moments of one matrix.
 
@@ -41,7 +41,7 @@ def moments(
         support: For each input, the effective number of rows in which it is not 0.
     """
     blurred = {}
-    for name, moment in found.items():
+    for name, moment in exact.items():
         is_input = name in INPUT_SIDE
         is_rare = np.full(moment.full_diagonal().shape, examples < MIN_ROWS)
         if is_input:
@@ -67,8 +67,8 @@ def blur_older_format(protection: Protection, rows: float) -> None:
     for site in structure.matrices_of(protection.model):
         if site.method.weighs_by_loss and site.moments:
             count = rows * site.task_weight
-            found = moments(site.moments, count, count, count, np.array(count))
-            site.moments = {name: each.astype(np.float32) for name, each in found.items()}
+            blurred = moments(site.moments, count, count, count, np.array(count))
+            site.moments = {name: each.astype(np.float32) for name, each in blurred.items()}
     protection.commit(replay=memory_of(protection).blurred(rows).as_stored())
 
 

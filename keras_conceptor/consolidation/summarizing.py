@@ -38,7 +38,7 @@ _PER_CLASS, _IN_ALL = 8, 64
 _QUANTILES, _TRIAL_ROWS, _TRIAL_FLOATS = 64, 2048, 2**23
 
 
-def is_wanted(protection: Protection, found: list[OutputLoss], outputs: Any, keep: int) -> bool:
+def is_wanted(protection: Protection, losses: list[OutputLoss], outputs: Any, keep: int) -> bool:
     """Whether the model is to have a replay memory, and can."""
     model, layers, outputs = protection.model, protection.heads, batches.arrays(outputs)
     is_default = any(site.method.weighs_by_loss for site in structure.matrices_of(model))
@@ -54,18 +54,18 @@ def is_wanted(protection: Protection, found: list[OutputLoss], outputs: Any, kee
         bool(is_default or keep or memory_of(protection).kept)
         and has_one_head
         and is_small
-        and any(loss.family != "none" for loss in found)
+        and any(loss.family != "none" for loss in losses)
         and not (has_state or has_fixed_batch or structure.layers_of(model, RidgeHead))
     )
 
 
-def with_known_outputs(protection: Protection, found: list[OutputLoss]) -> list[OutputLoss]:
+def with_known_outputs(protection: Protection, losses: list[OutputLoss]) -> list[OutputLoss]:
     """An output that has lost its loss keeps the last one. The memory makes room for any new."""
     known = losses_of(protection, 0)
-    if protection.heads or len(known) != len(found):
-        return found
+    if protection.heads or len(known) != len(losses):
+        return losses
     pairs = [
-        (old, old if new.family == "none" else new) for old, new in zip(known, found, strict=True)
+        (old, old if new.family == "none" else new) for old, new in zip(known, losses, strict=True)
     ]
     was_live = [old.family != "none" for old, new in pairs if new.family != "none"]
     if any(was_live) and not all(was_live):
@@ -117,8 +117,8 @@ def add_task(census: Census, weight: float, decay: float, keep: int) -> None:
     if entries is not None and not protection.heads:
         memory = memory.replace(counts=_counts(before, census, weight, decay))
         if is_default:
-            found = _features(before, census, entries if is_enough else None, weight, decay)
-            memory = memory.replace(features=found)
+            by_output = _features(before, census, entries if is_enough else None, weight, decay)
+            memory = memory.replace(features=by_output)
     if entries is not None and can_encode and (is_enough or keep):
         memory = memory.replace(codes=encoding.updated(codes, entries))
         head, examples = protection.head_key(), encoding.encode(memory.codes, entries)
@@ -151,10 +151,10 @@ def _with_margins(
         return memory
     sample = forward.first_rows(model, sample, 4 * min(forward.batch_size(model), 256))
     (index, loss), share = of_classes[0], old_share if memory.margins else 0.0
-    found = forward.answers(observer.protection, sample.x)
-    scores = found.unpadded(index, loss, sample)
-    if found.mask is not None and found.mask.shape == scores.shape[:-1] and found.mask.any():
-        scores = scores[found.mask.astype(bool)]
+    said = forward.answers(observer.protection, sample.x)
+    scores = said.unpadded(index, loss, sample)
+    if said.mask is not None and said.mask.shape == scores.shape[:-1] and said.mask.any():
+        scores = scores[said.mask.astype(bool)]
     levels = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
     new = np.quantile(answers.margins(loss, scores), levels)
     both, weights = (
@@ -193,7 +193,7 @@ def _features(
 
     `entries` is `None` if the task has too few rows to be described.
     """
-    protection, found = census.observer.protection, {}
+    protection, by_output = census.observer.protection, {}
     pairs = [(new, old) for new, old in zip(census.sums, memory.counts, strict=False) if len(old)]
     trust = memory.trust(tally.novelty(pairs))
     moves = _moves(protection, memory, entries, trust) if protection.progress.finished else {}
@@ -201,7 +201,7 @@ def _features(
         if layer is None or heads.matrix_of(layer).shape[1] != len(census.sums[index]):
             continue
         if (old := memory.features_of(index, layer)) is not None and decay:
-            found[index] = old.scaled(1 if index in memory.features else decay).moved(
+            by_output[index] = old.scaled(1 if index in memory.features else decay).moved(
                 moves.get(index)
             )
         if not census.features[index].held:
@@ -213,7 +213,7 @@ def _features(
         mixture = FeatureMixture.of(batch.x[rows], labels[rows], masses[rows], most)
         components = mixtures.guessed(mixture.components, census.is_guessed[index])
         mixture = FeatureMixture(components, mixture.residual)
-        mixture = found[index].plus(mixture) if index in found else mixture
+        mixture = by_output[index].plus(mixture) if index in by_output else mixture
         # A class too small to describe is placed by its own weights, which are public.
         kernel = heads.matrix_of(layer)[:-1]
         kernel = kernel - kernel.mean(axis=1, keepdims=True) * (loss.family == "softmax")
@@ -224,8 +224,8 @@ def _features(
                 int(label), float(masses[own].sum()), kernel[:, label], level
             )
         if mixture.components:
-            found[index] = mixture
-    return found
+            by_output[index] = mixture
+    return by_output
 
 
 def _moves(
@@ -238,7 +238,7 @@ def _moves(
     parts = [(block.entries, False) for block in source.spare_blocks()]
     for start in range(0, min(len(entries[0]), 2 * _TRIAL_ROWS), source.rows) if entries else ():
         parts.append(([x[start : start + source.rows] for x in entries or ()], True))
-    rng, found = np.random.default_rng(0), dict[int, list[Any]]()
+    rng, by_output = np.random.default_rng(0), dict[int, list[Any]]()
     losses = live(protection, losses_of(protection, 0))
     for part, is_real in parts:
         old, new = (source.answer(part, weights) for weights in (source.teacher, False))
@@ -253,9 +253,10 @@ def _moves(
             worth = worth if is_real else np.full_like(worth, trust)
             arrays = (old.inputs[index], new.inputs[index], worth)
             rows = rng.permutation(np.count_nonzero(labels.weights))[:_TRIAL_ROWS]
-            found.setdefault(index, []).append([x[labels.weights > 0][rows] for x in arrays])
+            by_output.setdefault(index, []).append([x[labels.weights > 0][rows] for x in arrays])
     return {
-        k: Transport.between(*map(np.concatenate, zip(*x, strict=True))) for k, x in found.items()
+        k: Transport.between(*map(np.concatenate, zip(*x, strict=True)))
+        for k, x in by_output.items()
     }
 
 
@@ -296,20 +297,21 @@ def _described(
     numbers = np.clip(examples.numbers, *bounds)
     numbers /= span
     most = int(min(max(_PER_CLASS, _IN_ALL // classes), room / classes / (8 * len(span) + 1)))
-    found = mixtures.describe(
+    described = mixtures.describe(
         Examples(numbers, examples.sequences),
         labels if most else 0 * labels - 1,
         masses,
         most,
         head,
     )
-    found = [
-        (x, rows) for x, (_, rows) in zip(mixtures.widened(found, numbers), found, strict=True)
+    described = [
+        (x, rows)
+        for x, (_, rows) in zip(mixtures.widened(described, numbers), described, strict=True)
     ]
     components = [
-        dataclasses.replace(x, mean=x.mean * span, factor=x.factor * span) for x, _ in found
+        dataclasses.replace(x, mean=x.mean * span, factor=x.factor * span) for x, _ in described
     ]
-    withheld = mixtures.withheld(found, numbers) if found else 0.0
+    withheld = mixtures.withheld(described, numbers) if described else 0.0
     return ReplayMemory(codes, components, bounds, withheld=withheld)
 
 
@@ -337,12 +339,12 @@ def _distance(
     count = max(min(count, _TRIAL_FLOATS // 16 // floats), 16)
 
     def seen(entries: list[np.ndarray], labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        found = answers.find(protection, entries, size=min(count, 256))
-        loss, scores = answers.of_head(protection, found, head)[0]
-        has_features = found.features is not None and found.features.ndim == scores.ndim
-        rows = (found.features if has_features else scores)[..., :512]
+        said = answers.find(protection, entries, size=min(count, 256))
+        loss, scores = answers.of_head(protection, said, head)[0]
+        has_features = said.features is not None and said.features.ndim == scores.ndim
+        rows = (said.features if has_features else scores)[..., :512]
         if scores.ndim > 2:
-            predicted = Labels.predicted(loss, scores, np.ones(len(scores))).masked(found.masks[0])
+            predicted = Labels.predicted(loss, scores, np.ones(len(scores))).masked(said.masks[0])
             rows, labels = (x[predicted.weights > 0] for x in (rows, predicted.classes(loss)))
         taken = rng.permutation(len(rows))[: 8 * _TRIAL_ROWS]
         return rows[taken].astype(np.float64), labels[taken]

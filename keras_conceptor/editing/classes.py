@@ -33,9 +33,9 @@ def require_consolidated(model: keras.Model) -> None:
 
     Nothing remembers those yet, so an update on further classes would erase them.
     """
-    protection, found = Protection.of(model), resizing.candidates(model)
+    protection, changeable = Protection.of(model), resizing.candidates(model)
     for entry in protection.state.unsettled if protection.progress.started else ():
-        layer = found[entry["layer"]]
+        layer = changeable[entry["layer"]]
         is_head = paths.is_plain_matrix(layer) and paths.follow(model, layer).is_output
         if is_head and resizing.has_learned(layer, entry):
             raise RuntimeError(

@@ -26,14 +26,14 @@ def grow(model: keras.Model, layer_name: str, units: int) -> keras.Model:
     """
     attaching.adopt(model)
     growable = [layer for layer in resizing.candidates(model) if _can_grow(layer)]
-    found = [layer for layer in growable if layer.name == layer_name]
-    if len(found) != 1:
+    matches = [layer for layer in growable if layer.name == layer_name]
+    if len(matches) != 1:
         raise ValueError(
             "`layer_name` must name one protected Dense layer, Embedding or convolution "
             f"(ungrouped, channels last). This model has {[x.name for x in growable]}. "
             f"Received: {layer_name!r}"
         )
-    layer, units = found[0], _checks.count("units", units)
+    layer, units = matches[0], _checks.count("units", units)
     is_table = isinstance(layer, layers.Embedding)
     if isinstance(layer, RidgeHead) or not is_table and paths.follow(model, layer).is_output:
         return _with_classes(model, layer, units, old_labelled=False)

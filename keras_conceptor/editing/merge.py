@@ -43,9 +43,9 @@ def merge(
     Returns:
         A new model, compiled if they were.
     """
-    given = _members(models)
-    likeness.require_alike(given)
-    family, tasks = Family.of(given, _ancestor(base, given)), numbering.Numbering(given)
+    members = _members(models)
+    likeness.require_alike(members)
+    family, tasks = Family.of(members, _ancestor(base, members)), numbering.Numbering(members)
     task_names, first = tasks.names(names), family.members[0]
     protection = duplicate.duplicate(first.model)
     with backend.variable_scope(protection.model):
@@ -88,19 +88,19 @@ def _ancestor(base: Any, members: list[Member]) -> Member | None:
     """A base with no finished tasks has no share in the statistics, so it is not needed."""
     if base is None or (isinstance(base, keras.Model) and not _has_tasks(base)):
         return None
-    found = _member(base, "`base`")
-    heirs = [each for each in members if found.stamps <= each.stamps]
+    ancestor = _member(base, "`base`")
+    heirs = [each for each in members if ancestor.stamps <= each.stamps]
     if not heirs:
         raise ValueError(
             "`base` has finished tasks that none of the models has. Give the model as it was when "
             "they left it."
         )
-    if (growth := heirs[0].protection.state.growth) != found.protection.state.growth:
+    if (growth := heirs[0].protection.state.growth) != ancestor.protection.state.growth:
         copy = duplicate.duplicate(base)
         resizing.match(copy, growth)
-        found = Member(copy, found.label)
-    likeness.require_alike([heirs[0], found])
-    return found
+        ancestor = Member(copy, ancestor.label)
+    likeness.require_alike([heirs[0], ancestor])
+    return ancestor
 
 
 def _has_tasks(model: keras.Model) -> bool:

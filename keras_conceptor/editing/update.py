@@ -18,12 +18,13 @@ from keras_conceptor.observation import batches
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.protection import optimizers
 from keras_conceptor.protection.protection import Protection
+from keras_conceptor.replay.tally import DifferentRows
 from keras_conceptor.reviewing import Review, comparing, holding_out, judging
 from keras_conceptor.reviewing.holding_out import Split
 from keras_conceptor.reviewing.scoring import Side
 from keras_conceptor.training import attaching, callbacks, checks
 from keras_conceptor.training.functions import consolidate
-from keras_conceptor.training.session import Session, Terms
+from keras_conceptor.training.session import Terms
 
 #: What `decay="auto"` tries: from keeping all, to little more than fine-tuning.
 DECAYS = (1.0, 0.3, 0.1)
@@ -170,10 +171,10 @@ def _update(
             split = Split(data, data, None, holding_out.STARVED)
 
     factor = _best_decay(protection, latest, options, share) if decay == "auto" else float(decay)
-    _fit(protection, split, Terms(factor, CORRECTIONS_WEIGHT * corrections, True), options, share)
-    session = protection.session
-    if steps and isinstance(session, Session) and session.different_rows.covering > steps:
-        steps = session.different_rows.covering
+    terms = Terms(factor, CORRECTIONS_WEIGHT * corrections, True, size := DifferentRows())
+    _fit(protection, split, terms, options, share)
+    if steps and size.covering > steps:
+        steps = size.covering
         counts = _count_labels(protection, data, steps)
         split = dataclasses.replace(split, steps=steps) if split.not_held_out else split
     leeway = 1.0 if decay == "auto" and not latest.not_held_out else 1 - factor
@@ -270,6 +271,7 @@ def _best_decay(
         losses[decay] = judging.score(protection, latest.read(model)).losses
         if not losses[decay]:
             raise ValueError("`decay='auto'` needs labels, and the latest data has none.")
+        optimizers.note_task_end(model)  # Each trial starts from the same learning rate.
         model.set_weights(start)
         optimizers.clear_state(model)
     return choose_decay(losses)

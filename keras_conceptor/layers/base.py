@@ -111,10 +111,10 @@ class TaskLayer(keras.Layer):
         self.incoming(arrays) if root is None else root.incoming(self, arrays)
 
     def require_shape(self, state: Mapping[str, np.ndarray], key: str, shape: Any) -> np.ndarray:
-        if (found := state[key].shape if key in state else "nothing") != tuple(shape):
+        if (saved := state[key].shape if key in state else "nothing") != tuple(shape):
             raise ValueError(
                 f"Layer '{self.name}' expected '{key}' of shape {tuple(shape)} in the file, and "
-                f"found {found}. Build the model as it was when it was saved."
+                f"found {saved}. Build the model as it was when it was saved."
             )
         return state[key]
 

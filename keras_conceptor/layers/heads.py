@@ -59,7 +59,7 @@ class TaskHeads(TaskLayer):
             self._store(task, np.zeros((self._input_dim + 1, width)))
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        self.usage.inferring = training is False
+        self.usage.note_call(training)
         if training:
             kernel, bias = self.kernel, self.bias
         elif self.shown_bias.shape != self.bias.shape:

@@ -97,7 +97,7 @@ class ConceptorMemory(TaskLayer):
         return [*super().variables, *(each for site in self.sites for each in site.variables)]
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        self.usage.inferring = training is False
+        self.usage.note_call(training)
         return inputs
 
     def compute_output_spec(self, inputs: keras.KerasTensor, **kwargs: Any) -> keras.KerasTensor:

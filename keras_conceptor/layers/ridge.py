@@ -233,10 +233,10 @@ def final_heads(model: keras.Model) -> list[RidgeHead]:
         layer, inputs = internals.producer(output)
         while len(inputs) == 1 and not _has_weights(layer):
             layer, inputs = internals.producer(inputs[0])
-        found = final_heads(layer) if isinstance(layer, keras.Model) else [layer]
-        if not (found and isinstance(found[0], RidgeHead)):
+        last = final_heads(layer) if isinstance(layer, keras.Model) else [layer]
+        if not (last and isinstance(last[0], RidgeHead)):
             return []
-        heads += found
+        heads += last
     return heads
 
 

@@ -299,17 +299,17 @@ def _as_arrays(data: Any) -> Any:
 def _with_rank(array: np.ndarray | None, spec: keras.KerasTensor) -> np.ndarray | None:
     if array is None:
         return None
-    given, wanted = array.shape, tuple(spec.shape)[1:]
+    received, wanted = array.shape, tuple(spec.shape)[1:]
     if array.ndim == len(wanted) and wanted[-1:] == (1,):
         array = array[..., None]
     elif array.ndim == len(wanted) + 2 and array.shape[-1] == 1:
         array = array[..., 0]
     if array.ndim != len(wanted) + 1 or any(
-        size not in (None, found) for size, found in zip(wanted, array.shape[1:], strict=True)
+        size not in (None, actual) for size, actual in zip(wanted, array.shape[1:], strict=True)
     ):
         raise ValueError(
             f"The input '{spec.name}' takes batches of shape {(None, *wanted)}. "
-            f"Received shape {given}."
+            f"Received shape {received}."
         )
     return array if spec.dtype == "string" else array.astype(spec.dtype, copy=False)
 

@@ -109,11 +109,11 @@ class Answers:
         """Real numbers keep the spread that they had `earlier`, unless `spreads` gives one."""
         spreads = spreads or [x.spread if x.family == "other" else None for x in earlier]
         squashed = [each is not None for each in self.logits]
-        found = losses.read(model, self.outputs, squashed, spreads or [None] * len(squashed))
+        by_output = losses.read(model, self.outputs, squashed, spreads or [None] * len(squashed))
         shapes = [each.shape[1:] for each in batches.arrays(self.outputs)]
-        if language.predicts_words(model, shapes) and found[0].family == "softmax":
-            found[0] = dataclasses.replace(found[0], of_words=found[0].axis == -1)
-        return found
+        if language.predicts_words(model, shapes) and by_output[0].family == "softmax":
+            by_output[0] = dataclasses.replace(by_output[0], of_words=by_output[0].axis == -1)
+        return by_output
 
 
 def answers(

@@ -43,25 +43,25 @@ class Head:
             return None
         activation = keras.activations.linear if loss.of_classes else layer.activation
         rows, wanted = (x.reshape(-1, x.shape[-1])[:256] for x in (features, scores))
-        found = cls(activation, 1.0, 0.0).scores(rows, matrix)
-        if found.shape != wanted.shape or not np.isfinite(found + wanted).all():
+        computed = cls(activation, 1.0, 0.0).scores(rows, matrix)
+        if computed.shape != wanted.shape or not np.isfinite(computed + wanted).all():
             return None
         if loss.family == "softmax":
-            found, wanted = (x - x.mean(axis=-1, keepdims=True) for x in (found, wanted))
-        both = np.stack([found.ravel(), np.ones(found.size)], axis=1)
+            computed, wanted = (x - x.mean(axis=-1, keepdims=True) for x in (computed, wanted))
+        both = np.stack([computed.ravel(), np.ones(computed.size)], axis=1)
         for gain, offset in ((1.0, 0.0), np.linalg.lstsq(both, wanted.ravel())[0]):
             # Half precision is this far off.
-            if np.std(gain * found + offset - wanted) + abs(
-                np.mean(gain * found + offset - wanted)
+            if np.std(gain * computed + offset - wanted) + abs(
+                np.mean(gain * computed + offset - wanted)
             ) <= 0.02 * wanted.std() + 0.01 * abs(wanted.mean()):
                 return cls(activation, float(gain), float(offset))
         return None
 
     def scores(self, features: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-        found = features @ matrix[:-1] + matrix[-1]
+        linear = features @ matrix[:-1] + matrix[-1]
         if self.activation is not keras.activations.linear:
-            found = ops.convert_to_numpy(self.activation(ops.convert_to_tensor(found)))
-        return self.gain * found + self.offset
+            linear = ops.convert_to_numpy(self.activation(ops.convert_to_tensor(linear)))
+        return self.gain * linear + self.offset
 
 
 def matrix_of(layer: Any, values: Any = None) -> np.ndarray:

@@ -43,12 +43,12 @@ def per_output(model: keras.Model, value: Any, outputs: Any) -> list[Any]:
 
 def setting(loss: Any, name: str) -> Any:
     """An argument of a loss, which Keras's own do not all keep as attributes; `None` if unknown."""
-    given = (
+    arguments = (
         internals.loss_arguments(loss)
         if isinstance(loss, keras.Loss)
         else getattr(loss, "keywords", {})
     )
-    return given.get(name, getattr(loss, name, None))
+    return arguments.get(name, getattr(loss, name, None))
 
 
 def has_compiled_loss(model: keras.Model) -> bool:
@@ -60,22 +60,22 @@ def read(
 ) -> list[OutputLoss]:
     """The loss on each output, given a sample of them. With no loss they are features to keep."""
     arguments = internals.compile_arguments(model)
-    given, weights = (
+    compiled, weights = (
         per_output(model, arguments.get(k), outputs) for k in ("loss", "loss_weights")
     )
-    found = []
+    by_output = []
     for y, loss, weight, is_squashed, spread in zip(
-        keras.tree.flatten(outputs), given, weights, squashed, spreads, strict=True
+        keras.tree.flatten(outputs), compiled, weights, squashed, spreads, strict=True
     ):
         if y is None or y.dtype.kind in "biuOSU" or (loss is None and has_compiled_loss(model)):
-            found.append(OutputLoss("none", 0.0))
+            by_output.append(OutputLoss("none", 0.0))
             continue
         each = _read_shortened(loss, y, is_squashed) or _read_one(
             loss, y.astype(np.float32), is_squashed, spread
         )
         factor = each.factor * (1.0 if weight is None else float(weight))
-        found.append(dataclasses.replace(each, factor=factor))
-    return found
+        by_output.append(dataclasses.replace(each, factor=factor))
+    return by_output
 
 
 def has_own_step(model: keras.Model) -> bool:
@@ -145,8 +145,8 @@ def _read_one(loss: Any, y: np.ndarray, squashed: bool, spread: float | None) ->
         ]
     for guess in guesses:
         guess = dataclasses.replace(guess, ignored=setting(loss, "ignore_class"))
-        if found := _as_classes(loss, guess, shape, squashed):
-            return dataclasses.replace(found, squashed=found.squashed or squashed)
+        if as_classes := _as_classes(loss, guess, shape, squashed):
+            return dataclasses.replace(as_classes, squashed=as_classes.squashed or squashed)
     return _as_numbers(loss, y[np.arange(_ROWS) % len(y)], spread)
 
 

@@ -52,18 +52,18 @@ class Observer:
     def __init__(
         self,
         protection: Protection,
-        found: list[OutputLoss],
+        output_losses: list[OutputLoss],
         outputs: Any,
         with_answers: bool = False,
     ) -> None:
-        self.protection, self.model, self.losses = protection, protection.model, found
+        self.protection, self.model, self.losses = protection, protection.model, output_losses
         self.outputs, self.with_answers = outputs, with_answers
         self.sites = structure.matrices_of(self.model)
         self.ridges = structure.layers_of(self.model, RidgeHead)
         self.weights = structure.variables_of(self.model)
         watched = {id(w) for site in structure.sites_of(self.model) for w in site.weights}
         self.watched = [index for index, w in enumerate(self.weights) if id(w) in watched]
-        kinds = [(x.family, x.squashed, x.axis, x.of_words) for x in found]
+        kinds = [(x.family, x.squashed, x.axis, x.of_words) for x in output_losses]
         key = (self.sites, self.watched, kinds, with_answers, protection.state.trunk)
         self.function = forward.traced_once(
             protection, "observer", key, lambda: backend.differentiate_taps(self._run)
@@ -103,12 +103,12 @@ class Observer:
 
     def _weights(self, batch: Batch) -> list[np.ndarray]:
         """For each output: its loss's factor, times the sample weights, and 0 where ignored."""
-        found = []
-        given = (
+        factors = []
+        by_output = (
             losses.per_output(self.model, part, self.outputs) for part in (batch.weights, batch.y)
         )
         for loss, output, weights, y in zip(
-            self.losses, keras.tree.flatten(self.outputs), *given, strict=True
+            self.losses, keras.tree.flatten(self.outputs), *by_output, strict=True
         ):
             weights = np.ones(len(batch)) if weights is None else weights
             if loss.ignored is not None and y is not None:
@@ -117,8 +117,8 @@ class Observer:
                 counted = (counts.T * weights.T).T
                 share = counted.mean() / weights.mean() if loss.of_words else counts.mean()
                 weights = counted / max(share, 1e-9)
-            found.append((loss.factor * weights).astype(np.float32))
-        return found
+            factors.append((loss.factor * weights).astype(np.float32))
+        return factors
 
     def _run(self, tap: Any, values: Any, x: Any, weights: Any, seed: Tensor, mock: Tensor) -> Any:
         scope = _Watching(list(zip(self.weights, values, strict=True)))

@@ -18,11 +18,11 @@ Shapes = list[tuple[int, ...]]
 
 def output_shapes(model: keras.Model, x: Any) -> Shapes:
     """For one example of `x`. The list is empty if they cannot be told without running it."""
-    given = [each for each in keras.tree.flatten(x) if each is not None]
+    inputs = [each for each in keras.tree.flatten(x) if each is not None]
     if not structure.has_graph(model):
         # Tracing takes time, and only a table of words makes outputs so much larger than inputs.
         return _traced(model, x) if model.built and vocabulary_sizes(model) else []
-    longest = max((size for each in given for size in each.shape[1:]), default=1)
+    longest = max((size for each in inputs for size in each.shape[1:]), default=1)
     return [tuple(size or longest for size in each.shape[1:]) for each in model.outputs]
 
 

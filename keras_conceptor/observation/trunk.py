@@ -41,16 +41,16 @@ class Trunk:
     def of(cls, protection: Protection) -> Trunk | None:
         """The one that the memory was made behind, if that is still frozen."""
         name = protection.state.trunk
-        found = _frozen_trunks(protection.model) if name else ()
-        return next((each for each in found if each.last.operation.name == name), None)
+        trunks = _frozen_trunks(protection.model) if name else ()
+        return next((each for each in trunks if each.last.operation.name == name), None)
 
     @classmethod
     def best(cls, model: keras.Model) -> Trunk | None:
         """The one with the fewest features, if they are one vector or fewer than the inputs."""
-        found = min(_frozen_trunks(model), key=lambda x: _size(x.last.outputs[0]), default=None)
-        if found is None or len(found.last.outputs[0].shape) == 2:
-            return found
-        return found if _size(found.last.outputs[0]) < sum(map(_size, model.inputs)) else None
+        smallest = min(_frozen_trunks(model), key=lambda x: _size(x.last.outputs[0]), default=None)
+        if smallest is None or len(smallest.last.outputs[0].shape) == 2:
+            return smallest
+        return smallest if _size(smallest.last.outputs[0]) < sum(map(_size, model.inputs)) else None
 
     @contextlib.contextmanager
     def noting(self, record: list[Tensor]) -> Iterator[None]:
@@ -100,14 +100,14 @@ class FeatureCache:
     def __call__(self, x: Any) -> list[np.ndarray]:
         x = batches.shaped(self.trunk.model, x)
         keys = row_hashes(batches.arrays(x))
-        found = dict(zip(keys, map(self.known.get, keys), strict=True))
-        if missing := [index for index, key in enumerate(keys) if found[key] is None]:
+        by_row = dict(zip(keys, map(self.known.get, keys), strict=True))
+        if missing := [index for index, key in enumerate(keys) if by_row[key] is None]:
             part = batches.each(lambda each: each[missing], x)
             new = self.trunk.features(self.protection, part, self.weights)
-            found |= (fresh := {keys[index]: row for index, row in zip(missing, new, strict=True)})
+            by_row |= (fresh := {keys[index]: row for index, row in zip(missing, new, strict=True)})
             if len(self.known) * new[0].size < _CACHED_FLOATS:
                 self.known |= fresh
-        return [np.array([found[key] for key in keys])]
+        return [np.array([by_row[key] for key in keys])]
 
 
 def _size(tensor: keras.KerasTensor) -> float:

@@ -24,7 +24,7 @@ def unguarded_layers(model: keras.Model) -> list[keras.Layer]:
         weights = structure.variables_of(layer)
         holds_ours = guard.sites_on(weights) or structure.layers_of(layer, TaskLayer)
         if isinstance(layer, keras.Model) or holds_ours:
-            return [found for inner in internals.sublayers(layer) for found in visit(inner)]
+            return [outermost for inner in internals.sublayers(layer) for outermost in visit(inner)]
         return [layer] if weights else []
 
     return list({id(layer): layer for layer in visit(model)}.values())

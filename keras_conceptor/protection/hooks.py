@@ -59,6 +59,6 @@ def _watch_torch_optimizers() -> None:
 
 def _check_torch_step(optimizer: Any, *arguments: Any) -> None:
     updated = {id(each) for group in optimizer.param_groups for each in group["params"]}
-    for found in guard.all_guards:
-        if found.sites and found.variable.trainable and id(found.variable.value) in updated:
-            found.require_penalty("Add `sum(model.losses)` to the loss of your training loop.")
+    for guarded in guard.all_guards:
+        if guarded.sites and guarded.variable.trainable and id(guarded.variable.value) in updated:
+            guarded.require_penalty("Add `sum(model.losses)` to the loss of your training loop.")

@@ -9,7 +9,7 @@ from keras_conceptor.state import legacy
 
 
 def opened(model: keras.Model) -> Protection:
-    """The model's `Protection`, with those tasks in it. Every public call begins here."""
+    """The model's `Protection`, with those tasks in it. The library's functions begin here."""
     if not isinstance(model, keras.Model):
         raise ValueError(f"`model` must be a Keras model. Received: {model!r}")
     protection = Protection.of(model)

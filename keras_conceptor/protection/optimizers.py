@@ -14,8 +14,8 @@ from keras_conceptor.state import guard
 
 def of(model: keras.Model) -> list[keras.Optimizer]:
     """The compiled optimizer, and any that a `train_step` of the model's own may use."""
-    found = (each for each in vars(model).values() if isinstance(each, keras.Optimizer))
-    return list({id(each): each for each in found}.values())
+    attributes = (each for each in vars(model).values() if isinstance(each, keras.Optimizer))
+    return list({id(each): each for each in attributes}.values())
 
 
 def family(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
@@ -26,8 +26,8 @@ def family(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
 
 def leaves(model: keras.Model) -> list[keras.Optimizer]:
     """The optimizers that update weights themselves."""
-    found = (each for top in of(model) for each in family(top) if len(family(each)) == 1)
-    return list({id(each): each for each in found}.values())
+    childless = (each for top in of(model) for each in family(top) if len(family(each)) == 1)
+    return list({id(each): each for each in childless}.values())
 
 
 def needs_increments(optimizer: keras.Optimizer) -> bool:
@@ -57,12 +57,12 @@ def rate_variables(model: keras.Model) -> list[keras.Variable]:
 
 def prepare(model: keras.Model) -> None:
     """Before training. Until the first step, the rate and the weights are the user's to set."""
-    found = leaves(model)
-    for optimizer in found:
+    updating = leaves(model)
+    for optimizer in updating:
         source, known = internals.learning_rate_source(optimizer), rates(optimizer)
         if isinstance(source, keras.Variable) and not (known and has_stepped(optimizer)):
             known["initial"] = float(np.array(source))
-    if any(map(assigns_weights, found)) and not any(map(has_stepped, found)):
+    if any(map(assigns_weights, updating)) and not any(map(has_stepped, updating)):
         clear_state(model)
 
 
@@ -149,7 +149,7 @@ def _rewind_rate(optimizer: keras.Optimizer, target: keras.Optimizer) -> None:
 
 def _choosing_among(copies: dict[int, keras.Optimizer], choice: Any) -> Any:
     if not isinstance(choice, keras.optimizers.OptimizerMap):
-        return lambda weight: copies.get(id(found := choice(weight)), found)
+        return lambda weight: copies.get(id(chosen := choice(weight)), chosen)
     by_pattern = {pattern: copies[id(each)] for pattern, each in choice.items()}
     return type(choice)(copies[id(choice.default_optimizer)], by_pattern)
 

@@ -45,15 +45,15 @@ def output_layers(model: keras.Model) -> list[keras.Layer | None]:
     """For each output in turn, the protected `Dense` or 1×1 convolution that is last before it."""
     if not structure.has_graph(model):
         return [_last_in(model)]
-    found = []
+    last = []
     for output in model.outputs:
         layer, inputs = internals.producer(output)
         while len(inputs) == 1 and not (
             isinstance(layer, keras.Layer) and structure.variables_of(layer)
         ):
             layer, inputs = internals.producer(inputs[0])
-        found.append(_last_in(layer) if isinstance(layer, keras.Layer) else None)
-    return found
+        last.append(_last_in(layer) if isinstance(layer, keras.Layer) else None)
+    return last
 
 
 def _last_in(owner: keras.Layer) -> keras.Layer | None:

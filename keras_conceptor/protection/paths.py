@@ -98,8 +98,8 @@ def graph_of(model: keras.Model) -> keras.Model:
 def output_layer(model: keras.Model, output: int | str | None) -> keras.Layer | None:
     """The layer whose units are one of the model's outputs, or `None` if it cannot grow."""
     graph = graph_of(model)
-    given = internals.output_structure(graph)
-    names = sorted(given) if isinstance(given, dict) else structure.output_names(graph)
+    outputs = internals.output_structure(graph)
+    names = sorted(outputs) if isinstance(outputs, dict) else structure.output_names(graph)
     index = names.index(output) if isinstance(output, str) and output in names else output
     if output is None and len(names) == 1:
         index = 0
@@ -146,8 +146,8 @@ def _scales(node: Any) -> bool:
 
     def run(x: np.ndarray) -> np.ndarray:
         masks = {id(each): keras.ops.ones((2,) * each.ndim, "bool") for each in others}
-        given = {id(tensor): keras.ops.convert_to_tensor(x, tensor.dtype), **masks}
-        args, kwargs = node.arguments.fill_in(given)
+        arguments = {id(tensor): keras.ops.convert_to_tensor(x, tensor.dtype), **masks}
+        args, kwargs = node.arguments.fill_in(arguments)
         with keras.StatelessScope():
             return keras.ops.convert_to_numpy(layer.call(*args, **kwargs)).astype(np.float32)
 
@@ -199,7 +199,7 @@ def tables_of(model: keras.Model, lookup: keras.Layer) -> list[keras.Layer]:
 
     Raises if more ids would reach anything else. Files rely on the order, which is depth first.
     """
-    found, counter = [], itertools.count()
+    reached, counter = [], itertools.count()
 
     def step(node: Any, marks: list[Any]) -> tuple[int, ...] | None:
         layer, name = node.operation, type(node.operation).__name__
@@ -207,7 +207,7 @@ def tables_of(model: keras.Model, lookup: keras.Layer) -> list[keras.Layer]:
         if layer is lookup or (marks[0] is not None and name in _MOVE_IDS):
             return route
         if isinstance(layer, layers.Embedding | layers.CategoryEncoding):
-            found.append((route, layer))
+            reached.append((route, layer))
         elif name not in _TAKE_ANY_ID:
             raise ValueError(
                 f"Layer '{lookup.name}' cannot take more words: its ids go to '{layer.name}' "
@@ -216,7 +216,7 @@ def tables_of(model: keras.Model, lookup: keras.Layer) -> list[keras.Layer]:
         return None
 
     _, calls = _trace(graph_of(model), lookup, step)
-    tables = {id(layer): layer for _, layer in sorted(found, key=lambda each: each[0])}
+    tables = {id(layer): layer for _, layer in sorted(reached, key=lambda each: each[0])}
     for layer, mark in calls:
         if id(layer) in tables and mark is None:
             raise _refusal(lookup, f"shares '{layer.name}' with another input")
@@ -232,16 +232,16 @@ def _trace(
     """
     calls = []
 
-    def walk(model: keras.Model, given: list[Any]) -> list[Any]:
-        marks = dict(zip(map(id, model.inputs), given, strict=False))
+    def walk(model: keras.Model, initial: list[Any]) -> list[Any]:
+        marks = dict(zip(map(id, model.inputs), initial, strict=False))
         for node in (node for node in internals.nodes(model) if node.input_tensors):
-            layer, found = node.operation, [marks.get(id(each)) for each in _arguments(node)]
+            layer, carried = node.operation, [marks.get(id(each)) for each in _arguments(node)]
             if structure.has_graph(layer):
-                marks.update(zip(map(id, node.outputs), walk(layer, found), strict=True))
+                marks.update(zip(map(id, node.outputs), walk(layer, carried), strict=True))
                 continue
-            calls.append((layer := unwrapped(layer), found[0]))
-            if layer is source or any(each is not None for each in found):
-                marks[id(node.outputs[0])] = step(node, found)
+            calls.append((layer := unwrapped(layer), carried[0]))
+            if layer is source or any(each is not None for each in carried):
+                marks[id(node.outputs[0])] = step(node, carried)
         return [marks.get(id(each)) for each in model.outputs]
 
     ends = walk(graph, [])
@@ -256,11 +256,11 @@ def _first_argument(node: Any) -> Any:
 
 def _arguments(node: Any) -> list[keras.KerasTensor]:
     """A call's tensors; for a model, in the order of its inputs, which it may be given by name."""
-    layer, given = node.operation, _first_argument(node)
-    if structure.has_graph(layer) and isinstance(given, dict):
+    layer, argument = node.operation, _first_argument(node)
+    if structure.has_graph(layer) and isinstance(argument, dict):
         if not isinstance(inputs := internals.input_structure(layer), dict):
-            return [given[each.name] for each in layer.inputs]
-        return keras.tree.flatten({key: given[key] for key in inputs})
+            return [argument[each.name] for each in layer.inputs]
+        return keras.tree.flatten({key: argument[key] for key in inputs})
     return list(node.input_tensors)
 
 
@@ -296,9 +296,12 @@ def update_shapes(model: keras.Model, changed: set[int], inputs: tuple[Any, ...]
     `inputs` is what a model inside another is now called on.
     """
     moved: set[int] = set()
-    for tensor, given in zip(model.inputs if inputs else (), inputs, strict=False):
-        if tensor.shape[-1] not in (None, given.shape[-1]) and len(tensor.shape) == given.ndim:
-            internals.set_input_shape(tensor, (*tensor.shape[:-1], given.shape[-1]))
+    for tensor, argument_spec in zip(model.inputs if inputs else (), inputs, strict=False):
+        if (
+            tensor.shape[-1] not in (None, argument_spec.shape[-1])
+            and len(tensor.shape) == argument_spec.ndim
+        ):
+            internals.set_input_shape(tensor, (*tensor.shape[:-1], argument_spec.shape[-1]))
             moved.add(id(tensor))
     for node in internals.nodes(model):
         layer, is_moved = node.operation, any(id(each) in moved for each in node.input_tensors)

@@ -135,8 +135,8 @@ class Protection:
         return (self.progress.selected if task is None else task) if self.heads else 0
 
     def coverages(self) -> list[tuple[keras.Model, Coverage]]:
-        found = filter(None, map(self.peek, internals.all_layers(self.model)))
-        return [(each.model, each.coverage) for each in found if each.coverage is not None]
+        nested = filter(None, map(self.peek, internals.all_layers(self.model)))
+        return [(each.model, each.coverage) for each in nested if each.coverage is not None]
 
     def cover(self) -> None:
         with backend.variable_scope(self.model):

@@ -98,12 +98,12 @@ def like(
     if (protection := Protection.peek(original)) and protection.state.growth:
         if not structure.has_graph(original):
             Protection.start(copy).commit(inputs=protection.state.inputs)
-        places, found = dict(enumerate(candidates(original))), candidates(copy)
+        places, changeable = dict(enumerate(candidates(original))), candidates(copy)
         if stand_ins is not None:
             places = {i: x for i, x in places.items() if not isinstance(x, RidgeHead)}
-            found = [x for x in found if not (isinstance(x, RidgeHead) or x in stand_ins)]
+            changeable = [x for x in changeable if not (isinstance(x, RidgeHead) or x in stand_ins)]
         changes = [entry for entry in protection.state.growth if entry["layer"] in places]
-        _make_missing(copy, dict(zip(places, found, strict=False)), changes)
+        _make_missing(copy, dict(zip(places, changeable, strict=False)), changes)
 
 
 def has_learned(layer: keras.Layer, entry: Change) -> bool:
@@ -116,9 +116,11 @@ def has_learned(layer: keras.Layer, entry: Change) -> bool:
     return False
 
 
-def _make_missing(model: keras.Model, found: dict[int, keras.Layer], changes: list[Change]) -> None:
+def _make_missing(
+    model: keras.Model, by_place: dict[int, keras.Layer], changes: list[Change]
+) -> None:
     for entry in changes:
-        if size_of(layer := found[entry["layer"]]) < entry["new"]:
+        if size_of(layer := by_place[entry["layer"]]) < entry["new"]:
             _apply(model, layer, entry, entry["new"])
 
 

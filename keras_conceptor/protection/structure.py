@@ -26,8 +26,8 @@ def has_graph(layer: object) -> bool:
 
 def weighted_layers(model: keras.Layer) -> list[keras.Layer]:
     """The layers that own weights, or whose cell does. Files name a layer by its place here."""
-    found = internals.all_layers(model)
-    return [x for x in found if internals.own_weights(x) or isinstance(x, keras.layers.RNN)]
+    layers = internals.all_layers(model)
+    return [x for x in layers if internals.own_weights(x) or isinstance(x, keras.layers.RNN)]
 
 
 def variables_of(model: keras.Layer) -> list[keras.Variable]:
@@ -83,13 +83,13 @@ def call_counts(model: keras.Layer) -> collections.Counter[int]:
 
 def readers(model: keras.Model) -> dict[int, list[keras.Layer | None]]:
     """What reads each layer's output in one graph, by `id`. `None` is the model's output."""
-    found = collections.defaultdict(list)
+    read_by = collections.defaultdict(list)
     for node in internals.nodes(model):
         for tensor in node.input_tensors:
-            found[id(internals.producer(tensor)[0])].append(node.operation)
-    for tensor in model.outputs if found else ():
-        found[id(internals.producer(tensor)[0])].append(None)
-    return found
+            read_by[id(internals.producer(tensor)[0])].append(node.operation)
+    for tensor in model.outputs if read_by else ():
+        read_by[id(internals.producer(tensor)[0])].append(None)
+    return read_by
 
 
 def all_readers(model: keras.Model) -> dict[int, list[keras.Layer | None]]:

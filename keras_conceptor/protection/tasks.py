@@ -114,8 +114,8 @@ def _task_to_open(
 
 
 def _has_trained(protection: Protection) -> bool:
-    found = optimizers.of(protection.model)
-    return protection.progress.started or any(map(optimizers.has_stepped, found))
+    own = optimizers.of(protection.model)
+    return protection.progress.started or any(map(optimizers.has_stepped, own))
 
 
 def _require_width(heads: list[TaskHeads], task: int, units: int | None) -> None:

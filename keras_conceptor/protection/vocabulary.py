@@ -42,9 +42,9 @@ def find(model: keras.Model, name: str | None) -> keras.Layer:
     }
     tables = [x for x in structure.layers_of(model, LOOKUPS) if id(x) not in inner]
     inputs = _inputs_of(model)
-    found = [x for x in tables if name in (None, x.name)]
-    found = found or [x for x in tables if name in inputs[id(x)]]
-    if len(found) != 1:
+    matches = [x for x in tables if name in (None, x.name)]
+    matches = matches or [x for x in tables if name in inputs[id(x)]]
+    if len(matches) != 1:
         known = {each.name: sorted(inputs[id(each)]) for each in tables}
         raise ValueError(
             "`add_words` needs one TextVectorization, StringLookup or IntegerLookup. Among "
@@ -53,15 +53,15 @@ def find(model: keras.Model, name: str | None) -> keras.Layer:
             "If ids are made outside the model, add rows to its Embedding with `grow`. For a "
             "FeatureSpace, protect the model that starts at its `get_inputs()`."
         )
-    return found[0]
+    return matches[0]
 
 
 def _inputs_of(model: keras.Model) -> dict[int, set[str]]:
     """By the `id` of a layer, the names and keys of the inputs that it reads directly."""
     names = collections.defaultdict(set)
     for graph in filter(structure.has_graph, structure.layers_of(model, keras.Model)):
-        given = internals.input_structure(graph)
-        keys = given.items() if isinstance(given, dict) else ()
+        inputs = internals.input_structure(graph)
+        keys = inputs.items() if isinstance(inputs, dict) else ()
         read_by = structure.readers(graph)
         for name, tensor in (*keys, *((each.name, each) for each in graph.inputs)):
             for reader in read_by[id(internals.producer(tensor)[0])]:
@@ -69,9 +69,9 @@ def _inputs_of(model: keras.Model) -> dict[int, set[str]]:
     return names
 
 
-def choose(layer: keras.Layer, given: Any) -> list[Any]:
+def choose(layer: keras.Layer, words: Any) -> list[Any]:
     """The words to append to the layer's vocabulary, sorted."""
-    lookup, entries = internals.lookup_of(layer), _entries(layer, given)
+    lookup, entries = internals.lookup_of(layer), _entries(layer, words)
     if isinstance(layer, layers.TextVectorization):
         tokens = _tokens(layer, entries)
     else:
@@ -107,8 +107,8 @@ def choose(layer: keras.Layer, given: Any) -> list[Any]:
     return sorted(new)
 
 
-def _entries(layer: keras.Layer, given: Any) -> list[Any]:
-    entries = list(_flat(given))
+def _entries(layer: keras.Layer, words: Any) -> list[Any]:
+    entries = list(_flat(words))
     if isinstance(layer, layers.IntegerLookup):
         bounds = np.iinfo(layer.vocabulary_dtype)
         kind = f"integers that fit {layer.vocabulary_dtype}"
@@ -120,15 +120,15 @@ def _entries(layer: keras.Layer, given: Any) -> list[Any]:
     return entries
 
 
-def _flat(given: Any) -> Iterator[Any]:
+def _flat(nested: Any) -> Iterator[Any]:
     """The Python values in lists, arrays, tensors or batches of them, however they are nested."""
-    given = given.numpy() if hasattr(given, "numpy") else given
-    given = given.tolist() if hasattr(given, "tolist") else given
-    if isinstance(given, Iterable) and not isinstance(given, str | bytes):
-        for each in given:
+    nested = nested.numpy() if hasattr(nested, "numpy") else nested
+    nested = nested.tolist() if hasattr(nested, "tolist") else nested
+    if isinstance(nested, Iterable) and not isinstance(nested, str | bytes):
+        for each in nested:
             yield from _flat(each)
     else:
-        yield given.decode() if isinstance(given, bytes) else given
+        yield nested.decode() if isinstance(nested, bytes) else nested
 
 
 def _tokens(layer: layers.TextVectorization, texts: list[str]) -> list[tuple[str, ...]]:

@@ -83,8 +83,8 @@ def find(
         bool(Trunk.of(protection)),
     )
     changes: Any = last_state(protection) if last is True else last
-    found = forward.evaluate(protection, "entries", key, function, entries, changes or None, size)
-    return Scores(*found)
+    arrays = forward.evaluate(protection, "entries", key, function, entries, changes or None, size)
+    return Scores(*arrays)
 
 
 def of_head(

@@ -43,12 +43,12 @@ def entries(model: keras.Model, x: Any) -> list[np.ndarray] | None:
     """`None` for text that no lookup layer reads, or that one reads twice."""
     if (protection := Protection.peek(model)) and (trunk := Trunk.of(protection)):
         return [trunk.features(protection, x, None)]
-    given = [each for each in keras.tree.flatten(x) if each is not None]
-    plain = [each for each in given if each.dtype != object]
-    if len(plain) == len(given):
+    inputs = [each for each in keras.tree.flatten(x) if each is not None]
+    plain = [each for each in inputs if each.dtype != object]
+    if len(plain) == len(inputs):
         return plain
     seen: dict[int, list[Any]] = {id(layer): [] for layer in lookups(model)}
-    starts = range(0, len(given[0]), _TEXTS)
+    starts = range(0, len(inputs[0]), _TEXTS)
     for start in starts:
         with contextlib.ExitStack() as stack:
             for layer in lookups(model):
@@ -63,8 +63,8 @@ def entries(model: keras.Model, x: Any) -> list[np.ndarray] | None:
         len(parts) == len(starts) and parts[0] is not None for parts in seen.values()
     ):
         return None
-    found = seen.values()
-    return [*plain, *(stack_padded(x) if x[0].ndim == 2 else np.concatenate(x) for x in found)]
+    looked_up = seen.values()
+    return [*plain, *(stack_padded(x) if x[0].ndim == 2 else np.concatenate(x) for x in looked_up)]
 
 
 def call(protection: Protection, tensors: list[Tensor], training: bool = False) -> Any:
@@ -74,19 +74,19 @@ def call(protection: Protection, tensors: list[Tensor], training: bool = False) 
     model, pending = protection.model, list(tensors)
     specs = protection.state.input_specs()
 
-    def given(spec: keras.KerasTensor | None) -> Tensor:
+    def stand_in(spec: keras.KerasTensor | None) -> Tensor:
         if spec is not None and spec.dtype == "string":
             shape = (ops.shape(tensors[0])[0], *(size or 1 for size in spec.shape[1:]))
             return ops.broadcast_to(_tensor(np.array("", object)), shape)
         return None if spec is None else ops.convert_to_tensor(pending.pop(0))
 
-    x = keras.tree.pack_sequence_as(specs, list(map(given, keras.tree.flatten(specs))))
+    x = keras.tree.pack_sequence_as(specs, list(map(stand_in, keras.tree.flatten(specs))))
     with contextlib.ExitStack() as stack:
         for layer, tensor in zip(lookups(model), pending, strict=False):
-            found = ops.convert_to_tensor(tensor)
-            if keras.backend.standardize_dtype(found.dtype) == "uint8":
-                found = ops.cast(found, "int64")
-            stack.enter_context(intercept(layer, "call", lambda _, found=found: found))
+            ids = ops.convert_to_tensor(tensor)
+            if keras.backend.standardize_dtype(ids.dtype) == "uint8":
+                ids = ops.cast(ids, "int64")
+            stack.enter_context(intercept(layer, "call", lambda _, ids=ids: ids))
         return model(x, training=training)
 
 
@@ -141,7 +141,7 @@ def choose(model: keras.Model, arrays: list[np.ndarray]) -> list[Code]:
 
 def updated(codes: list[Code], arrays: list[np.ndarray]) -> list[Code]:
     """Codes that hold for these entries too, whose texts may be longer."""
-    found = []
+    current = []
     for code, array in zip(codes, arrays, strict=True):
         if code["kind"] in ("tokens", "follower"):
             code = {**code, "shape": max(code["shape"], list(array.shape[1:]))}
@@ -151,8 +151,8 @@ def updated(codes: list[Code], arrays: list[np.ndarray]) -> list[Code]:
         if code["kind"] == "numbers" and array.dtype.kind == "f":
             rates = columns.missing_rates(array.reshape(len(array), -1), code.get("missing", []))
             code = {**code, "missing": rates} if rates else code
-        found.append(code)
-    return found
+        current.append(code)
+    return current
 
 
 def fits(codes: list[Code], arrays: list[np.ndarray]) -> bool:
@@ -242,19 +242,19 @@ def _are_ids(array: np.ndarray) -> bool:
 
 def _reach_tables(model: keras.Model) -> list[bool]:
     """For each input that is not text, whether it gets to a layer that reads ids."""
-    found = []
-    for given in (
+    reaches = []
+    for tensor in (
         (x for x in model.inputs if x.dtype != "string") if structure.has_graph(model) else ()
     ):
-        carried, readers = {id(given)}, []
+        carried, readers = {id(tensor)}, []
         for node in internals.nodes(model):
             if carried & set(map(id, node.input_tensors)):
                 layer = node.operation if isinstance(node.operation, keras.Layer) else None
                 readers += structure.layers_of(layer, _READ_IDS) if layer is not None else []
                 if layer is None or not structure.variables_of(layer):
                     carried |= set(map(id, node.outputs))
-        found.append(bool(readers))
-    return found
+        reaches.append(bool(readers))
+    return reaches
 
 
 def _varies_in_length(model: keras.Model) -> bool:
@@ -299,12 +299,12 @@ def _noting(layer: keras.Layer, record: list[np.ndarray | None]) -> Callable[...
     call, is_bag = layer.call, internals.lookup_of(layer).output_mode in ("multi_hot", "one_hot")
 
     def noting(inputs: Tensor) -> Tensor:
-        found = call(inputs)
-        array = np.asarray(found) if hasattr(found, "__array__") else None
+        output = call(inputs)
+        array = np.asarray(output) if hasattr(output, "__array__") else None
         if is_bag and array is not None and array.dtype == np.int64:
             array = array.astype(np.uint8)
         record.append(array)
-        return found
+        return output
 
     return noting
 

@@ -63,10 +63,10 @@ class Plan:
         """By output, the last layers that are to be refitted."""
         model = self.protection.model
         is_known = losses.has_compiled_loss(model) and not losses.has_own_step(model)
-        found = last_layers(self.protection) if self.refits and self.losses and is_known else []
+        last = last_layers(self.protection) if self.refits and self.losses and is_known else []
         return {
             index: layer
-            for index, layer in enumerate(found)
-            if layer is not None and found.count(layer) == 1
+            for index, layer in enumerate(last)
+            if layer is not None and last.count(layer) == 1
             if refit.is_free(layer) and self.losses[index].aligned
         }

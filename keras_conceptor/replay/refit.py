@@ -1,8 +1,7 @@
 """Solving an output layer on its features, for new data and for what stands in for the old."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -28,8 +27,7 @@ _STEPS = 40
 _CLIP = 12.0
 
 
-@dataclass(frozen=True)
-class OldRows:
+class OldRows(NamedTuple):
     """Features with targets, as `terms.divergence` takes them."""
 
     features: np.ndarray
@@ -38,8 +36,7 @@ class OldRows:
     among: np.ndarray
 
 
-@dataclass(frozen=True)
-class NewRows:
+class NewRows(NamedTuple):
     """Features with labels for the compiled `loss`.
 
     Attributes:
@@ -52,7 +49,10 @@ class NewRows:
     dense: np.ndarray
     weights: np.ndarray
     unmarked: tuple[UnmarkedClasses, UnmarkedTargets] | None
-    loss: Any
+    loss: Callable[..., Tensor] | None
+
+
+_Rows = tuple[OldRows, NewRows | None]
 
 
 def is_free(layer: keras.Layer) -> bool:
@@ -76,7 +76,7 @@ def solve(
         news: See `Session.news`. A small update may not grow large weights along directions in
             which the features hardly vary: over many updates, those amplify every step's noise.
     """
-    parts: list[Any] = [old] if new is None else [old, new]
+    parts: list[OldRows | NewRows] = [old] if new is None else [old, new]
     start, total = heads.matrix_of(layer), sum(float(each.weights.sum()) for each in parts)
     if (size := loss.scale if new is None else _size(head, loss, new, start)) is None:
         return start
@@ -90,8 +90,8 @@ def solve(
         PULL / loss.spread**2 / (start.shape[1] if loss.family != "softmax" else 1),
     )
     pull[-1] /= 100  # The bias is nearly free.
-    given = [{k: x for k, x in vars(each).items() if k != "loss"} for each in parts]
-    given = keras.tree.map_structure(_tensor, given)
+    arrays = (old, None if new is None else new._replace(loss=None))
+    rows = keras.tree.map_structure(_tensor, arrays)
     gradient = _gradient(protection, layer, head, loss, new, total, size)
 
     def change(flat: np.ndarray) -> np.ndarray:
@@ -99,8 +99,8 @@ def solve(
 
     def evaluate(flat: np.ndarray) -> tuple[float, np.ndarray]:
         step = change(flat)
-        found, value = gradient((start + basis @ step).astype(np.float32), given)
-        slope = (basis.T @ found["matrix"] + pull * step) * strides
+        gradients, value = gradient((start + basis @ step).astype(np.float32), rows)
+        slope = (basis.T @ gradients["matrix"] + pull * step) * strides
         return float(value) + np.sum(pull * step**2) / 2, slope.ravel()
 
     first = np.zeros(basis.shape[1] * start.shape[1])
@@ -117,7 +117,7 @@ def _size(head: heads.Head, loss: OutputLoss, new: NewRows, matrix: np.ndarray) 
     return factor and factor * loss.scale / loss.factor
 
 
-def _basis(parts: list[Any], has_bias: bool, shrinkage: float) -> np.ndarray:
+def _basis(parts: list[OldRows | NewRows], has_bias: bool, shrinkage: float) -> np.ndarray:
     """Changes of the matrix that each move the scores by 1, and independently of each other."""
     rows, weights = (
         np.concatenate([getattr(x, k) for x in parts]) for k in ("features", "weights")
@@ -144,29 +144,27 @@ def _gradient(
     new: NewRows | None,
     total: float,
     size: float,
-) -> Callable[[np.ndarray, Any], Any]:
+) -> Callable[[np.ndarray, _Rows], Any]:
     own = None if new is None else new.loss
     guards: list[Any] = list(map(guard.guard_of, internals.own_weights(layer)))
 
-    def run(tap: Any, matrix: Tensor, given: Any, numbers: Tensor, anchor: Tensor) -> Any:
+    def run(tap: Any, matrix: Tensor, rows: _Rows, numbers: Tensor, anchor: Tensor) -> Any:
         matrix = tap("matrix", matrix)
         gain, offset, size, total = (numbers[index] for index in range(4))
 
-        def scores(part: Any) -> Tensor:
-            return (
-                gain * head.activation(ops.matmul(part["features"], matrix[:-1]) + matrix[-1])
-                + offset
-            )
+        def scores(part: OldRows | NewRows) -> Tensor:
+            linear = ops.matmul(part.features, matrix[:-1]) + matrix[-1]
+            return gain * head.activation(linear) + offset
 
-        old, value = given[0], 0.0
-        rise = terms.divergence(loss, now := scores(old), old["targets"], old["among"])
-        for part in given[1:]:
-            value += ops.sum(part["weights"] * _new_loss(loss, own, size, scores(part), part))
+        (old, new), value = rows, 0.0
+        rise = terms.divergence(loss, now := scores(old), old.targets, old.among)
+        if new is not None:
+            value += ops.sum(new.weights * _new_loss(loss, own, size, scores(new), new))
             if not loss.of_classes:
                 # A parabola holds for small changes only: absolute error rises far less after that.
-                far, least = (_by_row(loss, own, old["targets"], x) for x in (now, old["targets"]))
+                far, least = (_by_row(loss, own, old.targets, x) for x in (now, old.targets))
                 rise = ops.minimum(rise, ops.abs(far - least) / size)
-        value = (value + ops.sum(old["weights"] * rise)) / total
+        value = (value + ops.sum(old.weights * rise)) / total
         change = matrix - anchor
         for each, increment in zip(guards, (change[:-1], change[-1]), strict=False):
             for regularizer in _regularizers(each):
@@ -179,31 +177,31 @@ def _gradient(
     )
     anchor = heads.matrix_of(layer, {id(x.variable): x.frozen for x in guards}).astype(np.float32)
     numbers = np.array([head.gain, head.offset, size, total], np.float32)
-    return lambda matrix, given: function(matrix, given, numbers, anchor)
+    return lambda matrix, rows: function(matrix, rows, numbers, anchor)
 
 
-def _regularizers(found: guard.Guard) -> list[Any]:
+def _regularizers(guarded: guard.Guard) -> list[Any]:
     """The user's own, which act on the increment."""
     of_kernel = [
-        x.method.increment_regularizer for x in found.sites if x.weights[0] is found.variable
+        x.method.increment_regularizer for x in guarded.sites if x.weights[0] is guarded.variable
     ]
-    return [each for each in (found.own, *of_kernel[:1]) if each is not None]
+    return [each for each in (guarded.own, *of_kernel[:1]) if each is not None]
 
 
-def _new_loss(loss: OutputLoss, own: Any, size: Tensor, scores: Tensor, given: Any) -> Tensor:
+def _new_loss(loss: OutputLoss, own: Any, size: Tensor, scores: Tensor, new: NewRows) -> Tensor:
     """By row, over the loss's scale."""
     rest = 0.0
-    if given["unmarked"] is not None:
-        scores, rest = terms.without_unmarked(loss, scores, *given["unmarked"])
+    if new.unmarked is not None:
+        scores, rest = terms.without_unmarked(loss, scores, *new.unmarked)
     if loss.family == "softmax":
         scores = ops.log_softmax(scores)
-        rest += ops.sum(given["dense"] * ops.relu(-_CLIP - scores), axis=-1)
+        rest += ops.sum(new.dense * ops.relu(-_CLIP - scores), axis=-1)
         scores = ops.maximum(scores, -_CLIP)
     elif loss.family == "sigmoid":
         low, high = ops.relu(-_CLIP - scores), ops.relu(scores - _CLIP)
-        rest += ops.mean(given["dense"] * low + (1 - given["dense"]) * high, axis=-1)
+        rest += ops.mean(new.dense * low + (1 - new.dense) * high, axis=-1)
         scores = ops.clip(scores, -_CLIP, _CLIP)
-    return rest + _by_row(loss, own, given["labels"], scores) / size
+    return rest + _by_row(loss, own, new.labels, scores) / size
 
 
 def _by_row(loss: OutputLoss, own: Any, labels: Tensor, scores: Tensor) -> Tensor:

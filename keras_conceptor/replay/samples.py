@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import keras
 import numpy as np
@@ -73,7 +72,9 @@ class Samples:
         count = min(_SPARE_ROWS // self.rows, _SPARE_BLOCKS) if exist else 0
         return [self.block(2**20 + index, 1.0) for index in range(count)]
 
-    def answer(self, entries: list[np.ndarray], weights: Any = False) -> answers.Scores:
+    def answer(
+        self, entries: list[np.ndarray], weights: bool | forward.Values = False
+    ) -> answers.Scores:
         return answers.find(self.protection, entries, weights, min(self.rows, 256))
 
 

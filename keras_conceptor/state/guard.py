@@ -38,6 +38,12 @@ class Usage:
     held: Arrays | None = None
     is_applied: bool = False
 
+    def note_call(self, training: bool | None) -> None:
+        """For a layer of the library's that is being called."""
+        self.inferring = training is False
+        if training:
+            self.require_taken_up()
+
     def require_taken_up(self) -> None:
         if self.is_waiting:
             raise RuntimeError(

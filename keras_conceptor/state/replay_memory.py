@@ -115,7 +115,7 @@ class ReplayMemory:
             if components and self.bounds is not None
             else None
         )
-        found = {
+        by_output = {
             index: FeatureMixture(legacy.blurred(each.components, rows), each.residual)
             for index, each in self.features.items()
         }
@@ -124,7 +124,7 @@ class ReplayMemory:
             bounds=bounds,
             margins=[],  # They are of single labels, and not of examples.
             is_blurred=True,
-            features={k: x for k, x in found.items() if x.components},
+            features={k: x for k, x in by_output.items() if x.components},
         )
 
     def within(self, size: float) -> Self:
@@ -201,9 +201,9 @@ class ReplayMemory:
     def features_of(self, index: int, layer: keras.Layer) -> FeatureMixture | None:
         """Those of one output. If none were stored, the layer's input moment gives a Gaussian."""
         (site, *_) = [x for x in guard.sites_on(layer.weights) if isinstance(x, MatrixSite)]
-        dim, found = site.linear.input_dim, self.features.get(index)
-        if found is not None and found.dim >= dim:
-            return found if found.dim == dim else found.take(np.arange(dim))
+        dim, stored = site.linear.input_dim, self.features.get(index)
+        if stored is not None and stored.dim >= dim:
+            return stored if stored.dim == dim else stored.take(np.arange(dim))
         if not site.task_weight:
             return None
         mean, covariance = features.gaussian(site.moment("inputs" if site.memory else "probes"))
@@ -226,22 +226,25 @@ class ReplayMemory:
 
     @classmethod
     def from_state(cls, state: Mapping[str, np.ndarray]) -> Self:
-        found: dict[str, Any] = {**records.from_json(state["about"]), "bounds": state.get("bounds")}
-        found["components"] = mixtures.from_state(records.part("mixture_", state))
-        found["counts"], found["features"] = _listed("counts_", state), {}
+        fields: dict[str, Any] = {
+            **records.from_json(state["about"]),
+            "bounds": state.get("bounds"),
+        }
+        fields["components"] = mixtures.from_state(records.part("mixture_", state))
+        fields["counts"], fields["features"] = _listed("counts_", state), {}
         for index in {int(key.split("_")[0]) for key in records.part("features_", state)}:
             own = records.part(f"features_{index}_", state)
             residual = records.read_moment("residual", own)
-            found["features"][index] = FeatureMixture(mixtures.from_state(own), residual)
+            fields["features"][index] = FeatureMixture(mixtures.from_state(own), residual)
         if "kept_marks" in state:
             examples = Examples(state["kept_numbers"], _listed("kept_sequence_", state))
-            found["kept"] = Exemplars(examples, state["kept_marks"])
-        return cls(**found)
+            fields["kept"] = Exemplars(examples, state["kept_marks"])
+        return cls(**fields)
 
 
 def _listed(prefix: str, state: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    found = records.part(prefix, state)
-    return [found[str(index)] for index in range(len(found))]
+    by_index = records.part(prefix, state)
+    return [by_index[str(index)] for index in range(len(by_index))]
 
 
 def _make_valid(codes: list[Code], examples: Examples, rng: np.random.Generator) -> None:

@@ -74,9 +74,9 @@ class Site:
         for variable in self.guarded:
             own = variable.regularizer
             own = None if hasattr(own, "increment_regularizer") else own
-            found = guard.guard_of(variable) or guard.Guard(variable, own)
-            found.variable = variable
-            found.sites += [] if self in found.sites else [self]
+            guarded = guard.guard_of(variable) or guard.Guard(variable, own)
+            guarded.variable = variable
+            guarded.sites += [] if self in guarded.sites else [self]
         shapes = [tuple(weight.shape) for weight in self.weights]
         if [tuple(each.shape) for each in self.frozen] != shapes:
             self.frozen = [self._variable("frozen", np.zeros(shape)) for shape in shapes]
@@ -87,10 +87,10 @@ class Site:
             self.cache[name] = known[name]
 
     def unbind(self) -> None:
-        for found in filter(None, map(guard.guard_of, self.guarded)):
-            found.sites = [site for site in found.sites if site is not self]
-            if not found.sites:
-                found.release()
+        for guarded in filter(None, map(guard.guard_of, self.guarded)):
+            guarded.sites = [site for site in guarded.sites if site is not self]
+            if not guarded.sites:
+                guarded.release()
 
     def scale(self, factor: Tensor) -> Tensor:
         """What the penalty counts in a step that scales those in the units of the loss so."""

@@ -53,8 +53,8 @@ def label_limits(protection: Protection) -> tuple[Any, list[Limit | None]]:
         outputs = model.compute_output_spec(protection.state.input_specs())
     else:
         outputs = protection.state.output_specs()
-    given = losses.per_output(model, internals.compile_arguments(model).get("loss"), outputs)
-    pairs = zip(keras.tree.flatten(outputs), given, strict=True)
+    compiled = losses.per_output(model, internals.compile_arguments(model).get("loss"), outputs)
+    pairs = zip(keras.tree.flatten(outputs), compiled, strict=True)
     return outputs, [_limit(output, loss, bool(protection.heads)) for output, loss in pairs]
 
 
@@ -62,8 +62,8 @@ def require_known_labels(
     protection: Protection, y: Any, limits: tuple[Any, list[Limit | None]]
 ) -> None:
     outputs, each = limits
-    given = losses.per_output(protection.model, y, outputs) if each else []
-    for limit, labels in zip(each, given, strict=True):
+    by_output = losses.per_output(protection.model, y, outputs) if each else []
+    for limit, labels in zip(each, by_output, strict=True):
         if limit is None or labels is None or not labels.size or labels.dtype.kind not in "biuf":
             continue
         if limit.is_stock and labels.dtype.kind == "f":

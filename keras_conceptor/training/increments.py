@@ -70,11 +70,11 @@ class Increments:
 def require_gentle_constraints(model: keras.Model) -> None:
     """Constraints act on increments, so one that pushes a weight away from 0 would wreck it."""
     for site in structure.sites_of(model):
-        for found in filter(None, map(guard.guard_of, site.weights)):
-            weight = found.variable
-            if found.own_constraint is not None and weight.trainable:
+        for guarded in filter(None, map(guard.guard_of, site.weights)):
+            weight = guarded.variable
+            if guarded.own_constraint is not None and weight.trainable:
                 tiny = ops.full(weight.shape, 1e-6, weight.dtype)
-                if float(ops.max(ops.abs(found.own_constraint(tiny)))) > 1e-5:
+                if float(ops.max(ops.abs(guarded.own_constraint(tiny)))) > 1e-5:
                     raise ValueError(
                         f"The constraint on '{site.layer.name}/{weight.name}' does not allow a "
                         "small increment, so it would overwrite earlier tasks. Remove it, or "

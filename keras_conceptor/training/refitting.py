@@ -224,11 +224,11 @@ class _Problem:
         labels = Labels(values, np.ones(len(values), np.float32), self.width)
         classes = session.unmarked[self.index]
         unmarked = (classes.by_class(), classes.by_position(labels, scores)) if classes else None
-        given = losses.per_output(
+        compiled = losses.per_output(
             model, internals.compile_arguments(model)["loss"], session.scale.outputs
         )
         own = losses.resolved(
-            live(session.protection, given)[self.index], labels.is_sparse, self.loss
+            live(session.protection, compiled)[self.index], labels.is_sparse, self.loss
         )
         return refit.NewRows(
             features, values, labels.dense(), session.new_weight * shares, unmarked, own

@@ -136,6 +136,8 @@ class Run:
             yield
         except BaseException:
             if self._before is None and not self.terms.is_update:
-                with contextlib.suppress(Exception):  # What stopped training may stop this too.
+                try:
                     self.refit()
+                except Exception:  # The batch that stopped training is among the session's rows.
+                    self.protection.session = None
             raise

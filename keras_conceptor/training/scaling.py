@@ -62,12 +62,12 @@ class LossScale:
 
     def weights_of(self, batch: Batch) -> tuple[float, float]:
         """The sum of a batch's sample weights, and the number by which Keras divides it."""
-        found = [] if self.is_by_weight else batches.arrays(batch.weights)
-        if not found:
+        weights = [] if self.is_by_weight else batches.arrays(batch.weights)
+        if not weights:
             return len(batch), len(batch)
-        total = np.mean([each.mean(dtype=np.float64) for each in found])
+        total = np.mean([each.mean(dtype=np.float64) for each in weights])
         # Keras leaves masked positions out of a mean, and counts those of weight 0.
-        share = np.mean([np.mean(x != 0) if self.is_masked and x.ndim > 1 else 1 for x in found])
+        share = np.mean([np.mean(x != 0) if self.is_masked and x.ndim > 1 else 1 for x in weights])
         return len(batch) * float(total), len(batch) * float(share)
 
     def of(self, tally: Tally) -> float:

@@ -39,11 +39,13 @@ class Terms:
         fading: The factor, from 0 to 1, by which finished tasks count.
         least_weight: What the new data counts at least, if the largest task counts 1.
         is_update: Whether this is a part of `update`, which reviews the result or undoes it.
+        different_rows: Where to count those, if the caller needs to know.
     """
 
     fading: float = 1.0
     least_weight: float = 0.0
     is_update: bool = False
+    different_rows: tally.DifferentRows | None = None
 
 
 class Session:
@@ -87,6 +89,7 @@ class Session:
         if not isinstance(session, Session) or session.key != _key(protection):
             session = protection.session = cls(protection)
         session.terms = terms
+        session.different_rows = terms.different_rows or session.different_rows
         # As far as samples are like real inputs, replay takes its share of the old loss from the
         # penalty, and shows what the curvature_scale was for.
         plan = session.plan
@@ -150,6 +153,8 @@ class Session:
         batch = batches.unpacked(self.model, keras.tree.map_structure(backend.to_numpy, data))
         checks.require_labels(self.model, batch.y)
         checks.require_known_labels(self.protection, batch.y, self.limits)
+        if self.refit.layers:
+            batches.shaped(self.model, batch.x)  # A batch that is refused must leave no trace.
         if self.tally is None:
             self._start(batch)
         assert self.tally is not None
@@ -196,8 +201,8 @@ class Session:
         outputs = zip(plan.losses, plan.old_widths, self.shapes, strict=False)
         for index, (loss, old_width, shape) in enumerate(outputs):
             self.old_shares.append(shares := memory.shares(index, old_width, shape[-1]))
-            found = Unmarked.of(loss, self.tally.counts[index], shares, old_width, len(shape))
-            self.unmarked.append(None if plan.is_old_labelled else found)
+            unmarked = Unmarked.of(loss, self.tally.counts[index], shares, old_width, len(shape))
+            self.unmarked.append(None if plan.is_old_labelled else unmarked)
 
     def entries(self, x: Any) -> list[np.ndarray] | None:
         return encoding.entries(self.model, batches.shaped(self.model, x))
@@ -206,15 +211,15 @@ class Session:
         """For each output that is counted."""
         if not self.shapes:
             return []
-        given = (
+        by_output = (
             losses.per_output(self.model, x, self.scale.outputs) for x in (batch.y, batch.weights)
         )
-        (y, weights), mask, found = given, self.scale.mask_of(batch), list[Labels | None]()
+        (y, weights), mask, labels = by_output, self.scale.mask_of(batch), list[Labels | None]()
         for place, shape in zip(self.scale.places, self.shapes, strict=True):
             loss = self.scale.losses[place]
             each = Labels.read(loss, y[place], weights[place], shape)
-            found.append(None if each is None or loss.family == "none" else each.masked(mask))
-        return found
+            labels.append(None if each is None or loss.family == "none" else each.masked(mask))
+        return labels
 
     def _count(self, batch: Batch, labels: list[Labels | None]) -> ByRow:
         """Returns, for each output, the targets of its unmarked classes if it can have any."""

@@ -68,7 +68,7 @@ def _flat(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _without(tree: dict[str, Any], paths: set[str], prefix: str = "") -> dict[str, Any]:
-    kept = {}
+    kept: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, dict):
             kept |= {key: inner} if (inner := _without(value, paths, f"{prefix}{key}/")) else {}

@@ -43,10 +43,14 @@ def test_new_classes_drift_and_undoing_on_two_devices_as_on_one_under_xla(folder
         assert seen["stopped"] and seen["accuracy"] > 90 and seen["classes_penalty"].min() > 0
         assert_allclose(seen["rollback"], seen["start"], atol=0)
     for key, value in one.items():
-        # The refit stops within 1e-6 of the least loss, and so within a few 1e-3 of the solution.
-        # Drift sums the squares of all changes, and one more iteration can move it by a hundredth.
-        rtol = 0.02 if key.endswith("_drift") else 1e-3
-        assert_allclose(several[key], value, rtol=rtol, atol=3e-3, err_msg=key)
+        # The refit stops within 1e-6 of the least loss, which leaves the last layer's 28 weights
+        # free by up to 1e-2. Drift sums the squares of their changes. All else must agree closely.
+        limits = np.full(np.shape(value), 1e-4)
+        if key in ("classes", "blend", "limit", "again"):
+            limits[-28:] = 1e-2
+        limits += (0.02 if key.endswith("_drift") else 1e-3) * np.abs(value)
+        is_counted = key.endswith("changed") or key == "accuracy"
+        assert np.all(np.abs(1.0 * several[key] - value) <= limits + 3e-3 * is_counted), key
 
 
 @pytest.mark.skipif(keras.backend.backend() != "jax", reason="Keras splits weights only on JAX")

@@ -104,3 +104,12 @@ def test_labels_that_are_no_classes_are_refused_and_change_nothing(first, labels
             call()
         assert model.open_task is None
         assert_same(values(model), before)
+
+
+@pytest.mark.jax_only
+def test_the_trials_of_a_decay_leave_the_learning_rate_as_it_was(first):
+    model, rates = kc.add_classes(first, 2), []
+    halve = keras.callbacks.LearningRateScheduler(lambda _, rate: rates.append(rate) or rate / 2)
+    kc.update(model, *NEW, decay="auto", epochs=2, callbacks=[halve], **QUIET)
+    assert rates == pytest.approx([0.03, 0.015] * 4)
+    assert float(model.optimizer.learning_rate.numpy()) == pytest.approx(0.03)

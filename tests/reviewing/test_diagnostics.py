@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import keras_conceptor as kc
 from keras_conceptor.observation import losses
-from keras_conceptor.reviewing.changes import Tally
+from keras_conceptor.reviewing.changes import ChangeCounts
 from keras_conceptor.reviewing.comparing import pair_of
 
 pytestmark = pytest.mark.jax_only
@@ -109,7 +109,7 @@ def test_a_name_stays_text_in_a_notebook():
 
 
 def tally(family, old, new, **more):
-    return Tally([[pair_of(None, losses.OutputLoss(family), old, new, **more)]])
+    return ChangeCounts([[pair_of(None, losses.OutputLoss(family), old, new, **more)]])
 
 
 def test_many_labels_count_by_example_and_by_their_positives():

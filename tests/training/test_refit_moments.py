@@ -83,3 +83,26 @@ def test_short_epochs_give_the_same_update_and_all_is_consolidated(first, is_end
         found.append(answers(model, NEW[0]))
         assert model.layers[1].sites[0].task_weight == pytest.approx(1 + 160 / 360)
     np.testing.assert_allclose(*found, atol=1e-3)
+
+
+@pytest.mark.jax_only
+def test_restoring_the_best_epoch_does_not_shorten_what_is_consolidated(first):
+    model, data = kc.add_classes(first, 2), tf.data.Dataset.from_tensor_slices(NEW).batch(20)
+    best = keras.callbacks.EarlyStopping("loss", patience=8, restore_best_weights=True)
+    kc.update(model, data.repeat(), steps_per_epoch=2, epochs=4, callbacks=[best], verbose=0)
+    assert model.layers[1].sites[0].task_weight == pytest.approx(1 + 160 / 360)
+
+
+@pytest.mark.jax_only
+def test_a_batch_that_is_refused_leaves_no_trace_in_the_refit(first):
+    def updated(spoils):
+        model = kc.add_classes(first, 2)
+        for start in range(0, 64, 16):
+            x, y = (part[start : start + 16] for part in NEW)
+            model.train_on_batch(x, y)
+            if spoils and not start:
+                with pytest.raises(ValueError, match="shape"):
+                    model.train_on_batch(x[:, :-1], y)
+        return answers(model, NEW[0])
+
+    np.testing.assert_allclose(updated(True), updated(False), atol=1e-4)

@@ -174,3 +174,11 @@ def test_a_file_keeps_its_owner_and_group(model, tmp_path, monkeypatch):
     model.save(path)
     assert (path.stat().st_uid, path.stat().st_gid) == (before.st_uid, before.st_gid)
     assert {before.st_uid, before.st_gid} <= set(asked)
+
+
+def test_a_save_through_a_link_has_the_format_of_the_links_name(model, tmp_path):
+    put(tmp_path, {"blob": "old"})
+    (tmp_path / "latest.keras").symlink_to(tmp_path / "blob")
+    model.save(tmp_path / "latest.keras")
+    assert (tmp_path / "latest.keras").is_symlink()
+    assert keras.saving.load_model(tmp_path / "latest.keras").num_tasks == 1
