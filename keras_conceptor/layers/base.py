@@ -84,7 +84,7 @@ class TaskLayer(keras.Layer):
 
     def outgoing(self) -> Arrays:
         """What a file holds of the layer."""
-        arrays = self.get_state() | records.under(MODEL, self.usage.held or {})
+        arrays = self.get_state() | records.under(MODEL, self.usage.held)
         return arrays | {"format_version": np.array(records.FORMAT_VERSION)}
 
     def upgraded(self, arrays: Arrays) -> Arrays:
@@ -97,10 +97,10 @@ class TaskLayer(keras.Layer):
         """In a plain Keras model, which takes up its tasks at the library's next call."""
         arrays = self.upgraded(arrays)
         self.set_state(arrays)
-        self.usage.is_waiting = bool(self.progress.finished or self.progress.pretrained)
-        self.usage.is_applied = False
-        if self.usage.is_waiting:
-            self.usage.held = records.part(MODEL, arrays) or self.usage.held
+        has_tasks = self.progress.finished or self.progress.pretrained
+        held = records.part(MODEL, arrays) or legacy.implied_manifest(arrays)
+        if held or not has_tasks:
+            self.usage.held, self.usage.is_applied = held if has_tasks else {}, False
 
     def save_own_variables(self, store: Any) -> None:
         root = root_of(self, store)

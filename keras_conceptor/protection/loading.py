@@ -5,7 +5,6 @@ import keras
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.manifest import Manifest
 from keras_conceptor.protection.protection import Protection
-from keras_conceptor.state import legacy
 
 
 def opened(model: keras.Model) -> Protection:
@@ -14,10 +13,8 @@ def opened(model: keras.Model) -> Protection:
         raise ValueError(f"`model` must be a Keras model. Received: {model!r}")
     protection = Protection.of(model)
     usage = protection.usage
-    if usage.is_waiting and not usage.is_applied:
-        manifest = Manifest.from_arrays(
-            usage.held or legacy.manifest(protection.progress.get_state(), {})
-        )
+    if usage.held and not usage.is_applied:
+        manifest = Manifest.from_arrays(usage.held)
         if manifest.is_of_a_model_around(model):
             raise structure.other_layers(model)
         manifest.apply(protection)

@@ -81,8 +81,8 @@ class Protection:
         protection = cls.start(model)
         if any(x.progress != protection.progress or x.usage is not protection.usage for x in parts):
             furthest = max([protection, *parts], key=_distance)
-            waiting = [part.usage for part in parts if part.usage.is_waiting]
-            protection.usage = max(waiting, key=lambda x: bool(x.held), default=furthest.usage)
+            holding = (part.usage for part in parts if part.usage.held)
+            protection.usage = next(holding, furthest.usage)
             protection.commit(progress=furthest.progress)
         return protection
 

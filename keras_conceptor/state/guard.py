@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 import keras
@@ -26,16 +26,14 @@ class Usage:
         managed: This library is running the model, and adds the penalties itself.
         inferring: The last call of the model had `training=False`.
         by_hand: Code other than this library's has asked for a penalty.
-        is_waiting: A plain Keras model has loaded tasks, and has not taken them up yet.
-        held: Those of the loaded arrays that are about the whole model.
-        is_applied: A call that only reads has applied them. They stay held, for the next save.
+        held: The `Manifest` that a plain Keras model has loaded, until it takes its tasks up.
+        is_applied: A call that only reads has applied it. It stays held, for the next save.
     """
 
     managed: bool = False
     inferring: bool = False
     by_hand: bool = False
-    is_waiting: bool = False
-    held: Arrays | None = None
+    held: Arrays = field(default_factory=dict)
     is_applied: bool = False
 
     def note_call(self, training: bool | None) -> None:
@@ -45,7 +43,7 @@ class Usage:
             self.require_taken_up()
 
     def require_taken_up(self) -> None:
-        if self.is_waiting:
+        if self.held:
             raise RuntimeError(
                 "This plain Keras model has loaded finished tasks, and its own training would not "
                 "protect them. Build it again, and call `keras_conceptor.begin_task(model)` before "

@@ -72,6 +72,11 @@ def manifest(layer: Arrays, model: Arrays) -> Arrays:
     return {"progress": layer["progress"], "names": layer["names"], "about": records.to_json(about)}
 
 
+def implied_manifest(layer: Arrays) -> Arrays:
+    """For a layer in a plain Keras model that stored none. From format 2 on, another layer has."""
+    return manifest(layer, {}) if layer["format_version"] == 1 else {}
+
+
 def _site_of_1(site: Arrays, budget_mb: float) -> Arrays:
     """Its statistics are of today's kind. Each memory had a budget of its own, which it keeps."""
     largest = max(site[name].nbytes for name in ("inputs", "outputs")) / 2**20

@@ -31,7 +31,7 @@ def attach(model: keras.Model, is_plain: bool = False) -> Protection:
         object.__setattr__(model, "__class__", _subclass(stock, is_plain, taken))
     hooks.install(Protection.start(model))
     protection = opened(model)
-    protection.usage.is_waiting, protection.usage.held = False, None  # The model saves them now.
+    protection.usage.held = {}  # The model saves them now.
     return protection
 
 

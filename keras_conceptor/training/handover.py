@@ -76,7 +76,6 @@ class Handover:
             raise ValueError(tasks.wrong_checkpoint(saved.open, protection.fitting[1]))
         if self.errors is None and manifest.is_of_a_model_around(self.model):
             # This is the trunk of a plain Keras model, which takes the tasks up at its next call.
-            usage = protection.usage
-            usage.is_waiting, usage.held, usage.is_applied = True, arrays, False
+            protection.usage.held, protection.usage.is_applied = arrays, False
         else:
             manifest.apply(protection)

@@ -158,6 +158,7 @@ class Session:
         if self.tally is None:
             self._start(batch)
         assert self.tally is not None
+        size_before = self.tally.rows
         self.tally.add_rows(len(batch), *self.scale.weights_of(batch))
         self.different_rows.add(batches.arrays(batch.parts))
         self.tally.rows = max(self.tally.rows, self.different_rows.count)
@@ -170,7 +171,9 @@ class Session:
             self.sample.add(*self._for_sample(batch, labels), self.features)
         self.refit.is_due = True
 
-        own = tally.step_weight(self.new_weight, self.news) if self.old_weight else 1.0
+        # While the count of rows still grows, the update is not known to be a small one.
+        news = 1.0 if self.tally.rows > size_before else self.news
+        own = tally.step_weight(self.new_weight, news) if self.old_weight else 1.0
         size = self.scale.of(self.tally) * self.tally.usual_weight
         replayed = self.old_weight * self.plan.replay_weight * self.trust if self.stream else 0
         penalty = self.terms.fading * size / (self.state.loss_unit or size)

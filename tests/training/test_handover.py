@@ -98,17 +98,22 @@ def test_an_untouched_plain_model_holds_its_tasks_until_the_next_call(tmp_path):
 
 
 @pytest.mark.jax_only
-def test_a_plain_model_around_a_protected_trunk(tmp_path):
+@pytest.mark.parametrize("is_touched", [True, False])
+def test_a_plain_model_around_a_protected_trunk(is_touched, tmp_path):
     def around():
         stack = [keras.Input((6,)), layers.Dense(8), layers.LayerNormalization()]
         trunk = kc.protect(keras.Sequential(stack), trained=False)
         return keras.Sequential([keras.Input((6,)), trunk, kc.TaskHeads(3)])
 
     model, fresh = around(), around()
-    kc.consolidate(model, X, verbose=0)
+    kc.consolidate(model if is_touched else model.layers[0], X, verbose=0)
+    kc.summary(model)  # The heads learn of the trunk's task.
     by_file(model, fresh, tmp_path)
-    kc.select_task(fresh, 0)
-    assert_same(fresh.get_weights(), model.get_weights())
+    for each in (model, fresh):
+        kc.begin_task(each)
+    assert [row.status for row in kc.summary(fresh)] == ["protected", "protected", "head"]
+    assert_same(values(fresh), values(model))
+    assert kc.summary(fresh).size_mb == kc.summary(model).size_mb
 
 
 @pytest.mark.tensorflow_only

@@ -148,11 +148,14 @@ def test_bert_gains_a_class_under_model_parallel_as_on_one_device(tmp_path):
     assert np.abs(sharded["found"] - one["found"]).mean() < 0.01
 
 
-def test_a_preset_is_of_the_stock_model(trained, tmp_path):
-    x = reviews(np.arange(2, 10), 0)[0]
-    model = compiled(kc.protect(trained))
-    model.consolidate(x, verbose=0)
+def test_a_preset_is_of_the_stock_model(tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmno"]
+    tokenizer = keras_hub.models.BertTokenizer(words)
+    preprocessor = keras_hub.models.BertTextClassifierPreprocessor(tokenizer, sequence_length=4)
+    backbone = keras_hub.models.BertBackbone(20, num_layers=1, **SIZES)
+    model = compiled(kc.protect(keras_hub.models.BertTextClassifier(backbone, 2, preprocessor)))
+    model.consolidate(texts := ["a b", "c d", "e"] * 4, verbose=0)
     model.save_to_preset(str(tmp_path))
-    loaded = keras_hub.models.BertTextClassifier.from_preset(str(tmp_path), preprocessor=None)
+    loaded = keras_hub.models.BertTextClassifier.from_preset(str(tmp_path))
     assert not hasattr(loaded, "begin_task")
-    np.testing.assert_allclose(loaded.predict_on_batch(x), model.predict_on_batch(x), atol=1e-5)
+    np.testing.assert_allclose(*(x.predict(texts, verbose=0) for x in (loaded, model)), atol=1e-5)
