@@ -39,7 +39,8 @@ class Census:
         self.sums: list[Any] = [0.0] * len(self.losses)
         self.totals, self.is_guessed = [0.0] * len(self.losses), [False] * len(self.losses)
 
-    def add(self, batch: Batch, seen: Observation) -> None:
+    def add(self, batch: Batch, seen: Observation, eligible: np.ndarray) -> None:
+        """All rows are counted, and only the `eligible` ones may be sampled."""
         observer, groups = self.observer, None
         by_output = (
             losses.per_output(observer.model, x, observer.outputs) for x in (batch.y, batch.weights)
@@ -56,16 +57,15 @@ class Census:
             self.totals[index] += float(labels.weights.sum(dtype=np.float64))
             classes, real = labels.classes(loss), labels.weights > 0
             if features is not None and features.shape[:-1] == real.shape and real.any():
-                self.features[index].add(
-                    Batch(features[real], None, labels.weights[real]), classes[real] + 1
-                )
+                positions = Batch(features[real], None, labels.weights[real])
+                self.features[index].add(positions, classes[real] + 1, eligible[real.nonzero()[0]])
             if index == 0 and scores.ndim == 2 and loss.of_classes:
                 is_binary = scores.shape[1] == 1  # Its classes are 0 and 1.
                 groups = classes + 1 + is_binary if loss.family == "softmax" or is_binary else None
                 groups = None if groups is None else groups * real
-        self.inputs.add(batch, groups)
+        self.inputs.add(batch, groups, eligible)
         if seen.entries:
-            self.entries.add(Batch(seen.entries, None, batch.row_weights), groups)
+            self.entries.add(Batch(seen.entries, None, batch.row_weights), groups, eligible)
 
     def pool(self) -> None:
         """Makes the census of each process that of all their shards, the same in every bit."""
@@ -89,7 +89,7 @@ class Census:
             return 0.0
         batch = self.inputs.sample()[0]
         share = len(mixtures.originals(batches.arrays(batch.x))) / len(batch)
-        return self.inputs.seen * share
+        return float(self.inputs.eligible.sum() * share)
 
 
 def _of_all_processes(value: Any) -> list[Any]:

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -108,15 +107,15 @@ def consolidate(
         protection.cover()
         structure.check(model)
         with tasks.open_task_selected(protection):
-            observer = _observer(protection, first, keep)
-            parts: list[Any] = layers or structure.sites_of(model)
-            rng = parts[0].random_generator()
+            start = Batch.join([each for each in first if each.shapes == first[0].shapes])
+            observer, cap = _observer(protection, start, keep), privacy.RowCap(start)
+            rng = (layers or structure.sites_of(model))[0].random_generator()
             shown = 2 if verbose == 2 else int(bool(verbose))
             bar = keras.utils.Progbar(source.size, unit_name="example", verbose=shown)
             stream = itertools.chain((first.popleft() for _ in range(len(first))), stream)
             stream = batches.in_pieces(model, stream) if batch_size is None else stream
             census = Census(observer, rng)
-            task = statistics.gather(observer, stream, size, census, bar)
+            task = statistics.gather(observer, stream, size, census, cap, bar)
             ridges = list(zip(observer.ridges, task.ridges, strict=True))
             if before.open is None and any(ridge.has_just_seen(sums) for ridge, sums in ridges):
                 raise RuntimeError(
@@ -136,12 +135,11 @@ def consolidate(
     internals.forget_restored_epoch(model)
 
 
-def _observer(protection: Protection, start: Sequence[Batch], keep: int) -> Observer:
+def _observer(protection: Protection, start: Batch, keep: int) -> Observer:
     """Reads the loss, and notes it. A head's real numbers keep their first spread and noise."""
     model, head = protection.model, protection.head_key()
     earlier = losses_of(protection, head)
-    first = Batch.join([each for each in start if each.shapes == start[0].shapes])
-    first = forward.first_rows(model, first, len(first))
+    first = forward.first_rows(model, start, len(start))
     answers = forward.answers(protection, first.x)
     losses = summarizing.with_known_outputs(protection, answers.read_losses(model, earlier))
     noises = calibration.noises(model, losses, answers, first)

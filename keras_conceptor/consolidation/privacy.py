@@ -1,8 +1,10 @@
 """Blurring the default method's statistics, so that none gives a single row back."""
 
+import heapq
+
 import numpy as np
 
-from keras_conceptor.algebra.mixtures import MIN_ROWS, MIN_TEXTS
+from keras_conceptor.algebra.mixtures import MIN_ROWS, MIN_TEXTS, row_hashes
 from keras_conceptor.algebra.moments import Factored, Moment, Whole
 from keras_conceptor.observation import batches
 from keras_conceptor.observation.batches import Batch
@@ -12,22 +14,54 @@ from keras_conceptor.replay.memory import memory_of
 from keras_conceptor.state.matrix_site import INPUT_SIDE
 
 
-class WeightCap:
-    """Lets no row count more than the `MIN_ROWS` heaviest so far all do.
+class RowCap:
+    """Lets no row come more often, or weigh more with its copies, than `MIN_ROWS` rows do.
 
     A mean in which one row outweighs the others would be that row.
+
+    Args:
+        start: The first rows, whose usual weight is the limit until enough rows have passed.
     """
 
-    def __init__(self) -> None:
-        self._heaviest = np.zeros(0, np.float32)
+    def __init__(self, start: Batch) -> None:
+        self._times, self._weights = _Cap(1.0), _Cap(float(np.median(start.row_weights)))
 
-    def __call__(self, batch: Batch) -> Batch:
-        if batch.weights is None:
-            return batch
-        weights = batch.row_weights
-        self._heaviest = np.sort(np.append(self._heaviest, weights))[-MIN_ROWS:]
-        factors = np.minimum(self._heaviest[0] / weights, 1)
-        return Batch(batch.x, batch.y, batches.each(lambda x: (x.T * factors).T, batch.weights))
+    def shares(self, batch: Batch) -> np.ndarray:
+        """How much of each row's weight counts. It is 0 for a copy too many."""
+        keys, weights = row_hashes(batches.arrays(batch.x)), batch.row_weights
+        counts = self._times.granted(keys, np.ones(len(keys)))
+        return self._weights.granted(keys, counts * weights) / weights
+
+
+class _Cap:
+    """Holds the sum for each key down to the `MIN_ROWS`th largest that was asked for so far."""
+
+    #: No more keys than this are remembered. One among so many no longer stands out.
+    MOST = 2**20
+
+    def __init__(self, first_limit: float) -> None:
+        self._limit = first_limit
+        self._asked: dict[int, float] = {}
+        self._granted: dict[int, float] = {}
+        self._largest: list[int] = []
+
+    def granted(self, keys: list[int], amounts: np.ndarray) -> np.ndarray:
+        asked, pairs = self._asked, list(zip(keys, amounts.tolist(), strict=True))
+        unknown = set(keys).difference(asked) if len(asked) >= self.MOST else set()
+        for key, amount in pairs:
+            asked[key] = asked.get(key, 0.0) + amount
+        candidates = dict.fromkeys([*self._largest, *keys])  # Ties go to the earlier.
+        self._largest = heapq.nlargest(MIN_ROWS, candidates, asked.__getitem__)
+        if len(self._largest) == MIN_ROWS:
+            self._limit = asked[self._largest[-1]]
+        parts = []
+        for key, amount in pairs:
+            earlier = self._granted.get(key, 0.0)
+            parts.append(max(min(amount, self._limit - earlier), 0.0))
+            self._granted[key] = earlier + parts[-1]
+        for key in unknown.difference(self._largest):
+            del asked[key], self._granted[key]
+        return np.array(parts)
 
 
 def moments(

@@ -128,28 +128,32 @@ def gather(
     source: Iterable[Batch],
     batch_size: int,
     census: Census,
+    cap: privacy.RowCap,
     bar: keras.utils.Progbar,
 ) -> Gathered:
     matrices = [MatrixSums(site) for site in observer.sites]
     ridge_sums = [RidgeSums(ridge) for ridge in observer.ridges]
     squares: dict[int, np.ndarray] = {}
     reservoir, rng, total_weight = census.inputs, census.rng, 0.0
-    cap, is_private = privacy.WeightCap(), not all(each.is_exact for each in matrices)
+    is_private = not all(each.is_exact for each in matrices)
 
     with failing_together(), np.errstate(over="ignore", invalid="ignore"):
         for batch in source:
-            capped = cap(batch) if is_private else batch
-            seen = observer.see(capped, batch_size, int(rng.integers(2**30)))
+            shares = cap.shares(batch) if is_private else np.ones(len(batch))
+            if not shares.all():
+                order = np.argsort(shares == 0, kind="stable")
+                batch, shares = batch[order], shares[order]
+            seen = observer.see(batch, batch_size, int(rng.integers(2**30)), shares=shares)
             for sums, uses in zip(matrices, seen.uses, strict=True):
-                for use in uses:
-                    sums.add(use, len(batch), rng)
+                for use in uses if shares.any() else ():
+                    sums.add(use, int(np.count_nonzero(shares)), rng)
             for ridge, rows in zip(ridge_sums, seen.features, strict=True):
                 ridge.add(rows, batch.y, batch.row_weights)
             # Examples' signs are independent, so the square of their sum is the sum of squares.
             for index, gradient in seen.unseen.items():
                 squares[index] = squares.get(index, 0) + np.square(gradient, dtype=np.float64)
-            total_weight += float(capped.row_weights.sum(dtype=np.float64))
-            census.add(batch, seen)
+            total_weight += float(shares @ batch.row_weights)
+            census.add(batch, seen, shares > 0)
             if reservoir.seen != bar.target:
                 bar.update(reservoir.seen, finalize=False)
         bar.update(reservoir.seen, finalize=True)
@@ -158,6 +162,7 @@ def gather(
     census.pool()
     total_weight = float(_over_processes(np.array(total_weight)))
     reservoir, count, originals = census.inputs, census.inputs.seen, census.originals
+    share = originals / reservoir.eligible.sum()
     by_id = {id(weight): weight for weight in observer.weights}
     names = [f"layer '{x.name}'" for x in (*(s.layer for s in observer.sites), *observer.ridges)]
     every: list[dict] = [*(each.sums for each in matrices), *ridges, squares]
@@ -170,7 +175,7 @@ def gather(
             )
     scale = sum(loss.scale for loss in observer.losses)
     return Gathered(
-        [each.means(total_weight, scale, originals, originals / count) for each in matrices],
+        [each.means(total_weight, scale, originals, share) for each in matrices],
         {
             k: _smoothed(privacy.numbers(each, originals) / total_weight, by_id[k], scale)
             for k, each in squares.items()

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import keras
 import numpy as np
@@ -36,7 +35,12 @@ class Head:
 
     @classmethod
     def of(
-        cls, layer: Any, loss: OutputLoss, matrix: np.ndarray, features: Any, scores: np.ndarray
+        cls,
+        layer: keras.Layer,
+        loss: OutputLoss,
+        matrix: np.ndarray,
+        features: np.ndarray | None,
+        scores: np.ndarray,
     ) -> Head | None:
         """`None` unless that holds of these features and scores, with `matrix_of` the layer."""
         if features is None or features.shape != (*scores.shape[:-1], len(matrix) - 1):
@@ -64,7 +68,7 @@ class Head:
         return self.gain * linear + self.offset
 
 
-def matrix_of(layer: Any, values: Any = None) -> np.ndarray:
+def matrix_of(layer: keras.Layer, values: Mapping[int, Tensor] | None = None) -> np.ndarray:
     """The kernel with the bias, or zeros, as its last row. `values` has others by `id`."""
     kernel, *bias = (
         ops.convert_to_numpy(values[id(w)] if values else w) for w in internals.own_weights(layer)
@@ -75,7 +79,7 @@ def matrix_of(layer: Any, values: Any = None) -> np.ndarray:
     )
 
 
-def assign(layer: Any, matrix: np.ndarray) -> None:
+def assign(layer: keras.Layer, matrix: np.ndarray) -> None:
     for weight, values in zip(
         internals.own_weights(layer), (matrix[:-1], matrix[-1]), strict=False
     ):

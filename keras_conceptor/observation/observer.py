@@ -69,14 +69,22 @@ class Observer:
             protection, "observer", key, lambda: backend.differentiate_taps(self._run)
         )
 
-    def see(self, batch: Batch, size: int, seed: int, mock: bool = False) -> Observation:
+    def see(
+        self,
+        batch: Batch,
+        size: int,
+        seed: int,
+        mock: bool = False,
+        shares: np.ndarray | None = None,
+    ) -> Observation:
+        """`shares` scales the rows' weights. Rows with none come last, and no site sees them."""
+        shares = np.ones(len(batch)) if shares is None else shares
         fitting = sizes.rows_at_once(self.model, batch.x, size)
         size = min(n for n in (fitting // 8, fitting, size) if n >= len(batch))
         if structure.has_graph(self.model):
             size = self.model.inputs[0].shape[0] or size
-        weights = [
-            np.pad(w, [(0, size - len(w))] + [(0, 0)] * (w.ndim - 1)) for w in self._weights(batch)
-        ]
+        weights = [(w.T * shares).T.astype(np.float32) for w in self._weights(batch)]
+        weights = [np.pad(w, [(0, size - len(w))] + [(0, 0)] * (w.ndim - 1)) for w in weights]
         gradients, (inputs, outputs, *by_example) = self.function(
             forward.values_of(self.weights),
             forward.filled_up(batch.x, size),
@@ -87,7 +95,7 @@ class Observer:
 
         uses: list[list[Any]] = [[] for _ in self.sites]
         for key in sorted(outputs):
-            rows = _real_rows(gradients[key], len(batch), size)
+            rows = _real_rows(gradients[key], int(np.count_nonzero(shares)), size)
             arrays = (inputs[key], outputs[key], gradients[key])
             uses[int(key.split()[1])].append(tuple(_single(x[:rows]) for x in arrays))
         seen, unseen = (
@@ -117,7 +125,7 @@ class Observer:
                 counted = (counts.T * weights.T).T
                 share = counted.mean() / weights.mean() if loss.of_words else counts.mean()
                 weights = counted / max(share, 1e-9)
-            factors.append((loss.factor * weights).astype(np.float32))
+            factors.append(loss.factor * weights)
         return factors
 
     def _run(self, tap: Any, values: Any, x: Any, weights: Any, seed: Tensor, mock: Tensor) -> Any:

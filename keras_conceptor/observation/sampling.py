@@ -1,6 +1,7 @@
 """A sample of bounded size from data that is seen once."""
 
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -24,16 +25,36 @@ class Reservoir:
         #: Rows, with the group, the key and the index in `shapes` of each.
         self.parts: list[tuple[Batch, np.ndarray, np.ndarray, np.ndarray]] = []
         self.shapes: dict[tuple[tuple[int, ...], ...], int] = {}
-        self.bars, self.seen, self.held = np.ones(0), 0, 0
+        #: For each group: its bar, the rows that have passed, and those that could be taken.
+        self.bars, self.passed, self.eligible = np.ones(0), np.zeros(0), np.zeros(0)
+        self.held = 0
 
-    def add(self, batch: Batch, groups: np.ndarray | None = None, convert: Any = None) -> None:
-        """`groups` has a number from 0 for each row. `convert` turns inputs into what is kept."""
+    @property
+    def seen(self) -> int:
+        return int(self.passed.sum())
+
+    def add(
+        self,
+        batch: Batch,
+        groups: np.ndarray | None = None,
+        eligible: np.ndarray | None = None,
+        convert: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """Shows it a batch.
+
+        Args:
+            groups: A number from 0 for each row.
+            eligible: Which rows may be taken. The rest of their group stand for the others.
+            convert: Turns inputs into what is kept.
+        """
         groups = np.zeros(len(batch), np.int64) if groups is None else groups
-        if (missing := groups.max(initial=0) + 1 - len(self.bars)) > 0:
-            self.bars = np.pad(self.bars, (0, missing), constant_values=1)
+        eligible = np.ones(len(batch), bool) if eligible is None else eligible
+        self._make_room_for(groups.max(initial=0) + 1)
+        self.passed += np.bincount(groups, minlength=len(self.bars))
+        self.eligible += np.bincount(groups, eligible, len(self.bars))
         keys = self.rng.random(len(groups))
-        taken = np.flatnonzero(keys < self.bars[groups])
-        self.seen, self.held = self.seen + len(groups), self.held + len(taken)
+        taken = np.flatnonzero(eligible & (keys < self.bars[groups]))
+        self.held += len(taken)
         if len(taken):
             batch = batch[taken]
             batch.x = batch.x if convert is None else convert(batch.x)
@@ -46,15 +67,16 @@ class Reservoir:
 
     def absorb(self, other: "Reservoir") -> None:
         """Becomes a sample of the other's data too."""
-        size = max(len(self.bars), len(other.bars))
-        bars = (np.pad(x.bars, (0, size - len(x.bars)), constant_values=1) for x in (self, other))
-        self.bars, self.rows = np.minimum(*bars), min(self.rows, other.rows)
+        self._make_room_for(len(other.bars))
+        other._make_room_for(len(self.bars))
+        self.bars, self.rows = np.minimum(self.bars, other.bars), min(self.rows, other.rows)
+        self.passed, self.eligible = self.passed + other.passed, self.eligible + other.eligible
         forms = np.array([self.shapes.setdefault(x, len(self.shapes)) for x in other.shapes])
         parts, self.parts = [*self.parts, *((*x[:3], forms[x[3]]) for x in other.parts)], []
         for batch, groups, keys, form in parts:
             taken = keys < self.bars[groups]
             self.parts.append((batch[taken], groups[taken], keys[taken], form[taken]))
-        self.seen, self.held = self.seen + other.seen, sum(len(x[1]) for x in self.parts)
+        self.held = sum(len(x[1]) for x in self.parts)
 
     def sample(self) -> tuple[Batch, np.ndarray, np.ndarray]:
         """The rows in random order, their groups, and how many rows each stands for.
@@ -76,7 +98,7 @@ class Reservoir:
         if not np.array_equal(kept, np.arange(len(batch))):
             batch, groups = batch[kept], groups[kept]
         self.parts, self.held = [(batch, groups, keys[kept], forms[kept])], len(kept)
-        return batch, groups, 1 / self.bars[groups]
+        return batch, groups, self.passed[groups] / self.eligible[groups] / self.bars[groups]
 
     def by_shape(self) -> list[tuple[Batch, np.ndarray]]:
         """The `sample` with no padding: the rows of each shape, and how many each stands for."""
@@ -87,8 +109,14 @@ class Reservoir:
             for form in np.unique(forms)
         ]
 
+    def _make_room_for(self, groups: int) -> None:
+        if (missing := groups - len(self.bars)) > 0:
+            self.bars = np.pad(self.bars, (0, missing), constant_values=1)
+            self.passed = np.pad(self.passed, (0, missing))
+            self.eligible = np.pad(self.eligible, (0, missing))
 
-def _resized(batch: Batch, shapes: Any) -> Batch:
+
+def _resized(batch: Batch, shapes: Sequence[Sequence[int]]) -> Batch:
     """Padded with zeros at the end of each axis, or cut."""
     if all(np.array_equal(*pair) for pair in zip(batch.shapes, shapes, strict=True)):
         return batch

@@ -73,9 +73,8 @@ class Session:
         self.tally: tally.Tally | None = None
         self.different_rows = tally.DifferentRows()
         self.sample = Reservoir(np.random.default_rng(0), _SAMPLE_ROWS)
-        self.features = (trunk := Trunk.of(protection)) and FeatureCache(
-            protection, trunk, self.teacher
-        )
+        trunk = Trunk.of(protection)
+        self.features = FeatureCache(protection, trunk, self.teacher) if trunk else None
         self.refit = Refit(self)
         self.step = max((int(np.array(site.clock)[1]) for site in self.sites), default=0)
         self.counts_by_rows = self.plan.old_data_weight and not (
@@ -91,7 +90,7 @@ class Session:
         session.terms = terms
         session.different_rows = terms.different_rows or session.different_rows
         # As far as samples are like real inputs, replay takes its share of the old loss from the
-        # penalty, and shows what the curvature_scale was for.
+        # penalty, and shows the harm for which the curvature was scaled up.
         plan = session.plan
         sample_gap = plan.memory.sample_gap if plan.replay else 1.0
         for site in session.sites:
@@ -168,7 +167,7 @@ class Session:
             self.refit.layers = {k: x for k, x in self.refit.layers.items() if k not in unlabelled}
             self.sample = Reservoir(self.sample.rng, _SAMPLE_ROWS)
         if self.refit.layers and len(batch):
-            self.sample.add(*self._for_sample(batch, labels), self.features)
+            self.sample.add(*self._for_sample(batch, labels), convert=self.features)
         self.refit.is_due = True
 
         # While the count of rows still grows, the update is not known to be a small one.
