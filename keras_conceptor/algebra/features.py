@@ -57,7 +57,7 @@ class Transport:
 
 
 def transport_weights(is_added: np.ndarray, weight: float, sample_gap: float) -> np.ndarray:
-    """Of an update's rows. Unless of an added class they count `weight`, or the samples' doubt."""
+    """Of an update's rows. Unless of an added class they count `weight`, or `sample_gap`."""
     return np.where(is_added, NOVEL_WEIGHT, max(weight, sample_gap))
 
 
@@ -151,8 +151,8 @@ class FeatureMixture:
             rows = np.vstack([s**0.5 * np.vstack([x.mean - mean, x.factor]) for s, x in pairs])
             covariance = _shrunk(self.residual.dense() + rows.T @ rows, SHRINKAGE)
         way = covariance @ logit
-        found = point(mean + way * (level - mean @ logit) / (way @ logit or 1), label, mass)
-        return FeatureMixture([*self.components, found], self.residual)
+        component = point(mean + way * (level - mean @ logit) / (way @ logit or 1), label, mass)
+        return FeatureMixture([*self.components, component], self.residual)
 
     def draw(
         self, count: int, rng: np.random.Generator, with_guesses: bool = True

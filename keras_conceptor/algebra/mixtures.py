@@ -110,7 +110,7 @@ def describe(
     Classes of too few examples are described together, with no label, or else not at all.
     """
     rng, least = np.random.default_rng(0), _ROWS_PER_COMPONENT[bool(examples.numbers.size)]
-    is_original, found = np.zeros(len(labels), bool), []
+    is_original, described = np.zeros(len(labels), bool), []
     is_original[originals([labels, examples.numbers, *examples.sequences])] = True
     where = np.unique(labels, return_inverse=True)[1]
     labels = np.where(np.bincount(where, is_original)[where] < MIN_ROWS, -1, labels)
@@ -122,18 +122,20 @@ def describe(
             groups = [rows[x] for x in _clusters(points, is_original[rows], most, least)]
         for each in groups if size >= MIN_ROWS else ():
             kind = (head, int(labels[each[0]]), float(masses[each].sum()))
-            found.append((component_of(examples[each], *kind, rng), each))
-    return found
+            described.append((component_of(examples[each], *kind, rng), each))
+    return described
 
 
-def widened(found: list[tuple[Component, np.ndarray]], numbers: np.ndarray) -> list[Component]:
+def widened(described: list[tuple[Component, np.ndarray]], numbers: np.ndarray) -> list[Component]:
     """Components of too few rows for a full rank borrow the main directions that all leave out."""
-    if not found or min(len(each.factor) for each, _ in found) == RANK:
-        return [each for each, _ in found]
-    rests = np.vstack([rest_of(each, numbers[rows[:256]]) for each, rows in found])
+    if not described or min(len(each.factor) for each, _ in described) == RANK:
+        return [each for each, _ in described]
+    rests = np.vstack([rest_of(each, numbers[rows[:256]]) for each, rows in described])
     rank = min(RANK, len(originals([rests])) // ROWS_PER_DIRECTION)
     shared = _leading(rests / len(rests) ** 0.5, rank, np.random.default_rng(0))
-    return [dataclasses.replace(x, factor=np.vstack([x.factor, shared])[:RANK]) for x, _ in found]
+    return [
+        dataclasses.replace(x, factor=np.vstack([x.factor, shared])[:RANK]) for x, _ in described
+    ]
 
 
 def rest_of(component: Component, numbers: np.ndarray) -> np.ndarray:
@@ -150,15 +152,17 @@ def variances(components: list[Component]) -> np.ndarray:
     return shares @ (own + np.square(means - shares @ means))
 
 
-def withheld(found: list[tuple[Component, np.ndarray]], numbers: np.ndarray) -> float:
+def withheld(described: list[tuple[Component, np.ndarray]], numbers: np.ndarray) -> float:
     """The variance in directions for which there were too few rows, over that of the mixture."""
-    rng, total = np.random.default_rng(0), variances([each for each, _ in found]).sum()
+    rng, total = np.random.default_rng(0), variances([each for each, _ in described]).sum()
     lacking = sum(
         np.sum(_leading(rest_of(each, numbers[rows]), RANK - len(each.factor), rng) ** 2)
-        for each, rows in found
+        for each, rows in described
         if len(each.factor) < RANK
     )
-    return float(f"{lacking / sum(len(rows) for _, rows in found) / total:.2g}") if total else 0.0
+    return (
+        float(f"{lacking / sum(len(rows) for _, rows in described) / total:.2g}") if total else 0.0
+    )
 
 
 def scaled(components: list[Component], factor: float) -> list[Component]:
@@ -387,8 +391,8 @@ def _sentences(tokens: Counts, lengths: Counts, count: int, rng: np.random.Gener
     which = np.arange(count)[:, None] % len(orders)
     slots = np.argsort(np.where(places < length, rng.random((count, len(places))), 2), axis=1)
     targets = np.minimum((slots + rng.random((count, 1))) / np.maximum(length, 1), 1 - 1e-6)
-    found = np.searchsorted((edges + np.arange(len(orders))[:, None]).ravel(), targets + which)
-    picks = tokens[0][orders.ravel()[found.clip(0, orders.size - 1)]]
+    chosen = np.searchsorted((edges + np.arange(len(orders))[:, None]).ravel(), targets + which)
+    picks = tokens[0][orders.ravel()[chosen.clip(0, orders.size - 1)]]
     return np.where(places < length, picks, 0)
 
 

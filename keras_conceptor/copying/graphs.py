@@ -109,13 +109,13 @@ class Copier:
 
     def _pair_preprocessors(self) -> list[keras.Layer]:
         """A KerasHub task may not list its preprocessor as a layer. Returns the layers in those."""
-        found = []
+        inner_layers = []
         for pair in list(self.pairs.values()):
             old, new = (getattr(each, "preprocessor", None) for each in pair)
             if isinstance(old, keras.Layer) and new is not None and id(old) not in self.pairs:
                 self._pair(old, new)
-                found += internals.all_layers(old)
-        return found
+                inner_layers += internals.all_layers(old)
+        return inner_layers
 
     def _chain(self, operation: Any) -> list[Any]:
         if id(operation) not in self._chains:
@@ -133,13 +133,13 @@ class Copier:
 
     def _graph_like(self, source: keras.Model) -> tuple[Any, ...]:
         """The layers of a Sequential model, or the inputs and outputs of a functional one."""
-        given = internals.input_structure(source) if structure.has_graph(source) else []
-        inputs = keras.tree.map_structure(_like_input, given)
+        old_inputs = internals.input_structure(source) if structure.has_graph(source) else []
+        inputs = keras.tree.map_structure(_like_input, old_inputs)
         if isinstance(source, keras.Sequential):
             layers = [new for layer in source.layers for new in self._chain(layer)]
             return ([*keras.tree.flatten(inputs), *layers],)
 
-        pairs = zip(keras.tree.flatten(given), keras.tree.flatten(inputs), strict=True)
+        pairs = zip(keras.tree.flatten(old_inputs), keras.tree.flatten(inputs), strict=True)
         tensors = {id(old): new for old, new in pairs}
         for node in (node for node in internals.nodes(source) if node.input_tensors):
             args, kwargs = node.arguments.fill_in(tensors)

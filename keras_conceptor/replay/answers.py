@@ -30,12 +30,12 @@ class Scores:
         masks: Which positions are not padding; `None` if all count.
     """
 
-    scores: list[Any]
-    inputs: list[Any]
-    masks: list[Any]
+    scores: list[Tensor]
+    inputs: list[Tensor]
+    masks: list[Tensor]
 
     @property
-    def features(self) -> Any:
+    def features(self) -> Tensor:
         return self.inputs[0]
 
 
@@ -82,8 +82,8 @@ def find(
         len(protection.state.growth),
         bool(Trunk.of(protection)),
     )
-    changes: Any = last_state(protection) if last is True else last
-    arrays = forward.evaluate(protection, "entries", key, function, entries, changes or None, size)
+    changes = last_state(protection) if last is True else last or None
+    arrays = forward.evaluate(protection, "entries", key, function, entries, changes, size)
     return Scores(*arrays)
 
 

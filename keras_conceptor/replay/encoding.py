@@ -116,23 +116,27 @@ def choose(model: keras.Model, arrays: list[np.ndarray]) -> list[Code]:
         elif has_table and _are_ids(array):
             rows = array.reshape(len(array), -1)
             front = bool(np.sum(rows[:, 0] == 0) > np.sum(rows[:, -1] == 0))
-            code |= {"kind": "tokens", "front": front, **_markers(_moved(rows, False))}
-            is_padded = np.mean(rows == 0) > 0.05 and np.array_equal(rows, _moved(rows, front))
+            first, last = _markers(_moved(rows, False))
+            code |= {"kind": "tokens", "front": front, "first": first, "last": last}
+            # Zeros in the outermost column alone are as likely a category as they are padding.
+            is_padded = (rows == 0).any(axis=0).sum() > 1 and (rows == _moved(rows, front)).all()
             is_text = isinstance(layer, keras.layers.TextVectorization) or _varies_in_length(model)
             if 1 < rows.shape[1] <= _MAX_FIELDS and not (is_padded or is_text):
                 code = {"kind": "fields", "shape": code["shape"], "dtype": code["dtype"]}
         elif array.ndim <= 2:
             code["columns"] = columns.kinds_of(array.reshape(len(array), -1).astype(np.float32))
         elif maskings:
-            code |= _padding(array, float(maskings[0].mask_value))
+            code = _padded(code, array, float(maskings[0].mask_value))
         codes.append(code)
     for place, array in enumerate(arrays):  # Masks and segments follow their tokens.
         for index, other in enumerate(arrays):
             if codes[index]["kind"] == "tokens" and other.shape == array.shape and index != place:
                 values = [np.unique(array[where]) for where in (other != 0, other == 0)]
                 if all(len(each) <= 1 and np.isin(each, (0, 1)).all() for each in values):
-                    codes[place] = {key: codes[place][key] for key in ("shape", "dtype")} | {
+                    codes[place] = {
                         "kind": "follower",
+                        "shape": codes[place]["shape"],
+                        "dtype": codes[place]["dtype"],
                         "of": index,
                         "values": [int(each.sum()) for each in values],
                     }
@@ -270,11 +274,11 @@ def _is_real(steps: np.ndarray, padding: float) -> np.ndarray:
     return (steps != padding).reshape(*steps.shape[:2], -1).any(axis=-1)
 
 
-def _padding(steps: np.ndarray, value: float) -> Code:
+def _padded(code: Code, steps: np.ndarray, value: float) -> Code:
     """If all sequences of numbers are padded on one side, as cuDNN's kernels need them to be."""
     changes = np.diff(_is_real(steps, value).astype(int), axis=1)
     sides = [front for front in (False, True) if not np.any(changes == (-1 if front else 1))]
-    return {"padding": value, "front": sides[0]} if sides else {}
+    return {**code, "padding": value, "front": sides[0]} if sides else code
 
 
 def _with_padding(code: Code, steps: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -285,13 +289,13 @@ def _with_padding(code: Code, steps: np.ndarray, lengths: np.ndarray) -> np.ndar
     return steps
 
 
-def _markers(rows: np.ndarray) -> dict[str, int]:
+def _markers(rows: np.ndarray) -> list[int]:
     """The tokens with which every sequence begins and ends, or 0."""
     lengths = np.count_nonzero(rows, axis=1)
     if lengths.min() < 3:
-        return {"first": 0, "last": 0}
-    ends = {"first": rows[:, 0], "last": rows[np.arange(len(rows)), lengths - 1]}
-    return {name: int(each[0]) if (each == each[0]).all() else 0 for name, each in ends.items()}
+        return [0, 0]
+    ends = rows[:, 0], rows[np.arange(len(rows)), lengths - 1]
+    return [int(tokens[0]) if (tokens == tokens[0]).all() else 0 for tokens in ends]
 
 
 def _noting(layer: keras.Layer, record: list[np.ndarray | None]) -> Callable[..., Tensor]:

@@ -146,7 +146,7 @@ def _gradient(
     size: float,
 ) -> Callable[[np.ndarray, _Rows], Any]:
     own = None if new is None else new.loss
-    guards: list[Any] = list(map(guard.guard_of, internals.own_weights(layer)))
+    guards = [x for x in map(guard.guard_of, internals.own_weights(layer)) if x is not None]
 
     def run(tap: Any, matrix: Tensor, rows: _Rows, numbers: Tensor, anchor: Tensor) -> Any:
         matrix = tap("matrix", matrix)
@@ -180,7 +180,7 @@ def _gradient(
     return lambda matrix, rows: function(matrix, rows, numbers, anchor)
 
 
-def _regularizers(guarded: guard.Guard) -> list[Any]:
+def _regularizers(guarded: guard.Guard) -> list[keras.Regularizer]:
     """The user's own, which act on the increment."""
     of_kernel = [
         x.method.increment_regularizer for x in guarded.sites if x.weights[0] is guarded.variable

@@ -134,7 +134,7 @@ class ChangeCounts:
 
     def harms(self, leeway: float = 0.0, allow_for_noise: bool = True) -> list[Harm]:
         """What was lost beyond the limits, with `leeway` added to each."""
-        found = []
+        harms = []
         for name, each in self.numbers.items():
             rise = each["error"] / each["weight"]
             noise = math.sqrt(max(each["error squared"] / each["weight"] - rise**2, 0) / each["n"])
@@ -143,12 +143,12 @@ class ChangeCounts:
             if min(rise - 2 * noise * allow_for_noise, 1) > limit + leeway:
                 moved = math.sqrt(each["moved"] / each["weight"])
                 where = describe(key_of(name, None))
-                found.append(
+                harms.append(
                     Harm(f"the old values of {where} moved by {moved:.0%} of their spread")
                 )
         for name, each in self.classes.items():
-            found += _harms_to_classes(name, each, leeway, allow_for_noise)
-        return found
+            harms += _harms_to_classes(name, each, leeway, allow_for_noise)
+        return harms
 
     def _add_numbers(self, pair: Pair) -> None:
         truth = pair.before if pair.truth is None else pair.truth
@@ -211,7 +211,7 @@ def _harms_to_classes(name: Name, each: Any, leeway: float, allow_for_noise: boo
     def bound(share: Any, count: Any, tests: int = 1) -> Any:
         return lower_bound(share, count, tests) if allow_for_noise else share
 
-    worth, raised, found = each["worth"], each["raised"], []
+    worth, raised, harms = each["worth"], each["raised"], []
     forgiven = np.minimum(each["to new"], TO_NEW_CLASSES * worth)
     share = ratio(each["harm"] - forgiven, worth)
     count = each["examples"] * ratio(worth, each["count"])
@@ -226,12 +226,14 @@ def _harms_to_classes(name: Name, each: Any, leeway: float, allow_for_noise: boo
         keys, lost = [key_of(name, x) for x in labels], ratio(each["lost"], each["held"])
         text = f"{describe(keys[0])} lost {lost[labels[0]]:.0%} of its old answers"
         text += f" (also hit: {listed(keys[1:])})" if keys[1:] else ""
-        found.append(Harm(text, bool(2 * np.sum(each["to new"]) > each["harm"].sum())))
+        harms.append(Harm(text, bool(2 * np.sum(each["to new"]) > each["harm"].sum())))
     # A label that is now given wrongly, more often than it and a usual one were given rightly.
     units = ratio(each["examples"].sum(), each["count"].sum()) or 1.0
-    given = raised + worth + worth.mean()
-    flooded = np.flatnonzero(bound(ratio(raised, given), units * given, len(worth)) > 0.5 + leeway)
+    holders = raised + worth + worth.mean()
+    flooded = np.flatnonzero(
+        bound(ratio(raised, holders), units * holders, len(worth)) > 0.5 + leeway
+    )
     if len(flooded):
         keys = [key_of(name, label) for label in flooded.tolist()]
-        found.append(Harm(f"many old inputs that did not have it now get {listed(keys)}"))
-    return found
+        harms.append(Harm(f"many old inputs that did not have it now get {listed(keys)}"))
+    return harms

@@ -175,15 +175,16 @@ def on_batches(protection: Protection, data: Iterable[Batch], task: int) -> Iter
     last = {id(weight): value for weight, value in protection.last_values()}
     known = losses_of(protection, protection.head_key(task))
     is_new = bool(protection.heads) and task >= protection.progress.finished
-    found, widths = known, old_widths(protection) if known and not protection.heads else None
+    widths = old_widths(protection) if known and not protection.heads else None
+    output_losses = known
     for batch in data:
         new = run(protection, batch.x, task)
         old = None if is_new else run(protection, batch.x, task, last)
-        found = found or (old or new).read_losses(model)
+        output_losses = output_losses or (old or new).read_losses(model)
         labels, weights = (losses.per_output(model, x, new.outputs) for x in batch.parts[1:])
         pairs = []
-        for place, (index, name) in enumerate(names_of(model, found).items()):
-            loss = found[index]
+        for place, (index, name) in enumerate(names_of(model, output_losses).items()):
+            loss = output_losses[index]
             after = new.scores(index, loss)
             before = after[..., :0] if old is None else old.scores(index, loss)
             before = before[..., : widths[place]] if widths and loss.of_classes else before
@@ -252,14 +253,14 @@ def _spreads(chunks: Iterable[list[Pair]]) -> dict[Name, float]:
     return {x.name: losses.spread_of(x.before) for pairs in chunks for x in pairs if len(x.before)}
 
 
-def names_of(model: keras.Model, found: list[OutputLoss]) -> dict[int, Name]:
+def names_of(model: keras.Model, output_losses: list[OutputLoss]) -> dict[int, Name]:
     """By its index, the name of each output that has a loss."""
-    live = [index for index, loss in enumerate(found) if loss.family != "none"]
-    names = [f"output {index}" for index in range(len(found))]
+    live = [index for index, loss in enumerate(output_losses) if loss.family != "none"]
+    names = [f"output {index}" for index in range(len(output_losses))]
     if len(live) > 1 and structure.has_graph(model):
         outputs = internals.output_structure(model)
-        given = sorted(outputs) if isinstance(outputs, dict) else structure.output_names(model)
-        names = list(given) if len(set(given)) == len(found) else names
+        own_names = sorted(outputs) if isinstance(outputs, dict) else structure.output_names(model)
+        names = list(own_names) if len(set(own_names)) == len(output_losses) else names
     return {index: names[index] if len(live) > 1 else None for index in live}
 
 

@@ -95,9 +95,9 @@ def drift(model: keras.Model, x: Any = None) -> DriftReport:
         tally, count = estimating.on_kept(protection, memory), len(memory.kept.marks)
         report.basis = f"exact, on the {count:,} kept examples, which training replays"
     else:
-        found = estimating.estimate(protection, memory)
-        report.changed, report.by_class = found.changed, found.tally.by_class()
-        report.caveat = found.caveat
+        estimate = estimating.estimate(protection, memory)
+        report.changed, report.by_class = estimate.changed, estimate.tally.by_class()
+        report.caveat = estimate.caveat
         return report
     report.changed, report.by_class, report.is_exact = tally.share(), tally.by_class(), True
     return report

@@ -223,12 +223,12 @@ def _keeps_order(x: Any) -> bool:
     def beginning() -> list[Any]:
         if isinstance(x, keras.utils.PyDataset):
             x.on_epoch_begin()
-            found = [x[index] for index in range(min(len(x), 4))]
+            first_batches = [x[index] for index in range(min(len(x), 4))]
             x.on_epoch_end()
         else:
-            found = list(itertools.islice(x, 4))
+            first_batches = list(itertools.islice(x, 4))
         # A sparse tensor has its numbers in `values`, and a ragged one gives lists.
-        leaves: list[Any] = batches.arrays(found)
+        leaves: list[Any] = batches.arrays(first_batches)
         arrays = [x.values if hasattr(x, "dense_shape") else x for x in leaves]
         return [
             each.to_list() if hasattr(each, "to_list") else np.array(_as_numpy(each))

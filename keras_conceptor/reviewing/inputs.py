@@ -34,7 +34,7 @@ def compare(
     old = mean, np.sqrt(mixtures.variances(memory.components))
     new = numbers.mean(axis=0, dtype=np.float64), numbers.std(axis=0, dtype=np.float64)
     shapes = [code["shape"] for code in memory.codes if code["kind"] == "numbers"]
-    found, start = [], 0
+    findings, start = [], 0
     for index, shape in enumerate(shapes):
         part, start = slice(start, start + math.prod(shape)), start + math.prod(shape)
         name = f"numeric input {index}" if len(shapes) > 1 else "the input"
@@ -42,11 +42,11 @@ def compare(
         if len(shape) > 1:
             before, now = (_by_channel(each, shape[-1]) for each in (before, now))
         if are_features:  # Their columns mean nothing to the user.
-            found += _rescaled("the frozen layers' output", before, now)
+            findings += _rescaled("the frozen layers' output", before, now)
         else:
-            found += oddities(name, before, now, len(numbers), has_new_classes)
+            findings += oddities(name, before, now, len(numbers), has_new_classes)
     moved = np.mean(_shift(old, new, _floor(old)) ** 2) if width else 0
-    return found, bool(not found and moved < NEAR**2 + 2 / len(numbers))
+    return findings, bool(not findings and moved < NEAR**2 + 2 / len(numbers))
 
 
 def oddities(

@@ -117,16 +117,16 @@ def judge(
     if not sample.seen:
         raise ValueError("The new data has no examples.")
     oddities, is_familiar = _compare_inputs(protection, memory, sample.sample()[0], card)
-    found = []
+    findings = []
     names = list(comparing.names_of(protection.model, losses_of(protection, 0)).values())
     for sheet in card.sheets.values():
         place = names.index(sheet.name) if sheet.name in names else 0
         present = (counts or {}).get(sheet.name, sheet.sums["y"]) > 0
         shares = _old_shares(protection, memory, place, sheet)
         if corrections:
-            found += labels.uncorrected(sheet)
+            findings += labels.uncorrected(sheet)
         else:
-            found += labels.findings(sheet, present, shares, is_familiar)
+            findings += labels.findings(sheet, present, shares, is_familiar)
     kept, changed, harms, notes = _kept(protection, memory, old, leeway)
     if not card.sheets:
         notes.append("The new data has no label for each answer, so what was learned is not known.")
@@ -135,15 +135,15 @@ def judge(
     if leeway:
         cause = f"decay {decay:g}" if decay < 1 else "`decay='auto'` lifts their limits"
         notes.append(f"Old answers were allowed to give way to the new data ({cause}).")
-    reasons, remarks = verdict(harms, found + oddities)
+    reasons, remarks = verdict(harms, findings + oddities)
     basis = f"{sample.seen:,} " + ("training examples" if not_held_out else "held-out examples")
     learned = card.side(basis, bool(not_held_out))
     return Review(protection.model.name, reasons, remarks + notes, kept, learned, changed, decay)
 
 
-def verdict(harms: list[Harm], found: list[Finding]) -> tuple[list[str], list[str]]:
+def verdict(harms: list[Harm], findings: list[Finding]) -> tuple[list[str], list[str]]:
     """Reasons and notes. Odd data fails nothing alone, but is the likely cause of what does."""
-    failures, odd = ([each.text for each in found if each.fails is x] for x in (True, False))
+    failures, odd = ([each.text for each in findings if each.fails is x] for x in (True, False))
     reasons = []
     for harm in harms:
         if harm.to_new_classes:
@@ -156,7 +156,7 @@ def verdict(harms: list[Harm], found: list[Finding]) -> tuple[list[str], list[st
                 "Training overwrote them: raise the regularizer's `gamma`, or lower the learning "
                 "rate. If the old answers are out of date, give `update` a `decay`."
             )
-        first = " First rule out the faults of the data that follow." if found else ""
+        first = " First rule out the faults of the data that follow." if findings else ""
         reasons.append(f"{harm.text[0].upper()}{harm.text[1:]}. {advice}{first}")
     return (reasons + failures + odd, []) if reasons or failures else ([], odd)
 
@@ -180,20 +180,20 @@ def census(protection: Protection, data: Iterable[Batch]) -> tuple[Counts, list[
     names, sample = comparing.names_of(model, known), None
     for batch in data:
         sample = sample or comparing.run(protection, batch[:1].x, 0)
-        given = losses.per_output(model, batch.y, sample.outputs)
+        y = losses.per_output(model, batch.y, sample.outputs)
         for index, name in names.items():
-            if known[index].of_classes and given[index] is not None:
+            if known[index].of_classes and y[index] is not None:
                 shape = sample.scores(index, known[index]).shape
-                truth, is_known = comparing.read_labels(known[index], given[index], shape)
+                truth, is_known = comparing.read_labels(known[index], y[index], shape)
                 counts[name] = counts.get(name, 0) + np.count_nonzero(truth[is_known], axis=0)
-    found = []
+    findings = []
     for (index, name), width in zip(names.items(), old_widths(protection), strict=True):
         if sample is not None and name in counts:
             shape = sample.scores(index, known[index]).shape
             by_example = known[index].family == "softmax" and len(shape) == 2
             if shape[-1] > width:
-                found += labels.unshifted(name, counts[name] > 0, width, by_example)
-    return counts, [each for each in found if each.fails]
+                findings += labels.unshifted(name, counts[name] > 0, width, by_example)
+    return counts, [each for each in findings if each.fails]
 
 
 def _kept(
@@ -212,18 +212,18 @@ def _kept(
         basis = f"{count:,} old examples"
         side = card.side(basis) if card.sheets else scoring.unlabelled_side(tally, basis, False)
         return side, tally.share(), tally.harms(leeway), []
-    found = estimating.estimate(protection, memory)
-    if found.caveat and memory.kept is not None:
+    estimate = estimating.estimate(protection, memory)
+    if estimate.caveat and memory.kept is not None:
         tally = estimating.on_kept(protection, memory)
         side = scoring.unlabelled_side(tally, "the kept examples, which training replays", True)
         return side, tally.share(), tally.harms(leeway), []
     basis = (
         "samples from the memory" if estimating.can_draw(memory) else "the change of the weights"
     )
-    notes = [f"What was kept is not known. {found.caveat} Give `old=(x, y)` to measure it."]
-    harms = [Harm(f"by an estimate, {x.text}", x.to_new_classes) for x in found.harms(leeway)]
-    side = scoring.unlabelled_side(found.tally, basis, True)
-    return side, found.changed, harms, notes if found.caveat else []
+    notes = [f"What was kept is not known. {estimate.caveat} Give `old=(x, y)` to measure it."]
+    harms = [Harm(f"by an estimate, {x.text}", x.to_new_classes) for x in estimate.harms(leeway)]
+    side = scoring.unlabelled_side(estimate.tally, basis, True)
+    return side, estimate.changed, harms, notes if estimate.caveat else []
 
 
 def _compare_inputs(

@@ -67,14 +67,14 @@ def findings(
     if sheet.kind == "numbers":
         return _constant_numbers(sheet) or _unrelated(sheet) or _worse(sheet)
     by_example = sheet.kind == "one" and not sheet.by_position
-    found = unshifted(sheet.name, marked, sheet.width, by_example)
-    if any(each.fails for each in found):
-        return found
+    so_far = unshifted(sheet.name, marked, sheet.width, by_example)
+    if any(each.fails for each in so_far):
+        return so_far
     unlearned = _constant(sheet, marked, shares) or _unrelated(sheet) or _unlearned(sheet)
-    found += unlearned or _worse(sheet)
+    so_far += unlearned or _worse(sheet)
     # Under a sigmoid or per position, a class that is never marked was not annotated.
-    found += _contradictions(sheet, marked | by_example) if is_familiar else []
-    return found + _unchecked(sheet, marked) + _rates(sheet, shares)
+    so_far += _contradictions(sheet, marked | by_example) if is_familiar else []
+    return so_far + _unchecked(sheet, marked) + _rates(sheet, shares)
 
 
 def uncorrected(sheet: Sheet) -> list[Finding]:

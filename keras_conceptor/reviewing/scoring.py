@@ -84,10 +84,10 @@ class Sheet:
             each[f"said {when}"] += said.sum(axis=0)
             each[f"hits {when}"] += np.sum(said & truth, axis=0)
             # Of many labels each one is an answer; otherwise only the class that is given.
-            given = said | (self.kind == "many")
-            bins = np.minimum(_BINS * chances[given], _BINS - 1).astype(int)
-            each[f"gap {when}"] += np.bincount(bins, chances[given] - truth[given], _BINS)
-            each[f"answers {when}"] += given.sum()
+            is_answer = said | (self.kind == "many")
+            bins = np.minimum(_BINS * chances[is_answer], _BINS - 1).astype(int)
+            each[f"gap {when}"] += np.bincount(bins, chances[is_answer] - truth[is_answer], _BINS)
+            each[f"answers {when}"] += is_answer.sum()
         # Inputs of a new class had to get some old one, which contradicts nothing.
         is_old = truth[:, : self.width].any(axis=1, keepdims=True) | (self.kind == "many")
         sure = (pair.before >= SURE) & is_old

@@ -12,7 +12,7 @@ from keras_conceptor.scenarios.results import Results
 from keras_conceptor.scenarios.tasks import Task
 
 
-class Checkpoint:
+class RunFolder:
     """Saves a run, and gives it back only to a run on the same data with the same settings.
 
     Args:

@@ -38,7 +38,7 @@ class Dataset:
     class_names: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
-        given = []
+        raw_labels = []
         for split in ("train", "test"):
             x, y = np.asarray(getattr(self, f"x_{split}")), np.asarray(getattr(self, f"y_{split}"))
             if len(x) != len(y) or not len(x):
@@ -47,8 +47,8 @@ class Dataset:
                     f"Received {len(x)} examples and {len(y)} labels."
                 )
             object.__setattr__(self, f"x_{split}", x)
-            given.append(y)
-        (y_train, y_test), names = labels.read(given, self.class_names, self.name)
+            raw_labels.append(y)
+        (y_train, y_test), names = labels.read(raw_labels, self.class_names, self.name)
         for field, value in (("y_train", y_train), ("y_test", y_test), ("class_names", names)):
             object.__setattr__(self, field, value)
 

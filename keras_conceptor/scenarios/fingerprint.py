@@ -25,12 +25,12 @@ def of_data(data: Any) -> str:
 
 def of_model(model: keras.Model, layers: Sequence[keras.Layer]) -> dict[str, Any]:
     """The settings of the layers, the optimizer and the loss, each under a name for messages."""
-    found: dict[str, Any] = {"the layers": " ".join(type(layer).__name__ for layer in layers)}
+    settings: dict[str, Any] = {"the layers": " ".join(type(layer).__name__ for layer in layers)}
     for index, layer in enumerate(layers):
-        found |= _settings(f"layer {index} ({type(layer).__name__})", layer)
+        settings |= _settings(f"layer {index} ({type(layer).__name__})", layer)
     for name in ("optimizer", "loss"):
-        found |= _settings(name, getattr(model, name, None))
-    return found
+        settings |= _settings(name, getattr(model, name, None))
+    return settings
 
 
 def of_fit(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,18 +59,18 @@ def _settings(name: str, value: Any) -> dict[str, Any]:
         return {name: "lambda"}  # Its bytecode holds the path and line of its source.
     parts: list[tuple[Any, Any]]
     if isinstance(value, Mapping):
-        found, parts = (
+        settings, parts = (
             {name: "given"},
             [pair for pair in value.items() if pair[0] not in _INCIDENTAL],
         )
     elif isinstance(value, list | tuple):
-        found, parts = {name: f"{len(value)} items"}, list(enumerate(value))
+        settings, parts = {name: f"{len(value)} items"}, list(enumerate(value))
     else:
-        found, parts = {name: getattr(value, "__name__", type(value).__name__)}, []
+        settings, parts = {name: getattr(value, "__name__", type(value).__name__)}, []
         try:
             parts = [pair for pair in value.get_config().items() if pair[0] not in _INCIDENTAL]
         except (AttributeError, NotImplementedError, TypeError, ValueError):
-            return found  # A function, or a custom object that has no config.
+            return settings  # A function, or a custom object that has no config.
     for key, part in parts:
-        found |= _settings(f"{name}.{key}", part)
-    return found
+        settings |= _settings(f"{name}.{key}", part)
+    return settings

@@ -89,24 +89,24 @@ def _warn_of_the_rest(folder: Path, *parts: ByClass) -> None:
 
 
 def _by_class(folder: Path) -> ByClass:
-    found = {
+    images = {
         each.name: [path for path in _files(each) if path.suffix.lower() in _IMAGES]
         for each in sorted(folder.iterdir())
         if _is_visible(each.name) and each.is_dir()
     }
-    return {name: paths for name, paths in found.items() if paths}
+    return {name: paths for name, paths in images.items() if paths}
 
 
 def _files(folder: Path, above: tuple[Path, ...] = ()) -> list[Path]:
     if (real := folder.resolve()) in above:
         return []  # A link that leads back up.
-    found = []
+    paths = []
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
         if _is_visible(entry.name) and entry.is_dir():
-            found += _files(folder / entry.name, (*above, real))
+            paths += _files(folder / entry.name, (*above, real))
         elif _is_visible(entry.name) and entry.is_file():
-            found.append(folder / entry.name)
-    return found
+            paths.append(folder / entry.name)
+    return paths
 
 
 def _is_visible(name: str) -> bool:

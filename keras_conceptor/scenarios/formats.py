@@ -82,14 +82,16 @@ def idx_files(folder: Path) -> list[Path]:
 
 def nested_idx_folder(folder: Path) -> Path:
     """Where torchvision puts IDX files: `raw` or `NAME/raw`."""
-    found = [
+    candidates = [
         raw for raw in sorted([*folder.glob("raw/"), *folder.glob("*/raw/")]) if idx_files(raw)
     ]
-    if not found:
+    if not candidates:
         raise FileNotFoundError(f"'{folder}' holds neither IDX files nor class folders of images.")
-    if len(found) > 1:
-        raise ValueError(f"'{folder}' holds several datasets. Give one of {list(map(str, found))}.")
-    return found[0]
+    if len(candidates) > 1:
+        raise ValueError(
+            f"'{folder}' holds several datasets. Give one of {list(map(str, candidates))}."
+        )
+    return candidates[0]
 
 
 def read_idx_set(folder: Path, prefix: str | None = None) -> Arrays:

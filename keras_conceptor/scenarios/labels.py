@@ -21,11 +21,11 @@ def read(
         parts = [
             np.char.decode(y, "utf-8") if y.dtype.kind == "S" else y.astype(str) for y in parts
         ]
-        found = {str(name) for y in parts for name in np.unique(y)}
-        if names is None and all(name.isdecimal() and name == str(int(name)) for name in found):
+        present = {str(name) for y in parts for name in np.unique(y)}
+        if names is None and all(name.isdecimal() and name == str(int(name)) for name in present):
             return [y.astype(np.int32) for y in parts], None
-        names = in_order(found) if names is None else names
-        if unknown := sorted(found - set(names)):
+        names = in_order(present) if names is None else names
+        if unknown := sorted(present - set(names)):
             raise ValueError(f"'{owner}' has the labels {unknown}, which `class_names` lacks.")
         number = np.vectorize({name: i for i, name in enumerate(names)}.get, otypes=[np.int32])
         return [number(y) for y in parts], tuple(names)

@@ -12,7 +12,7 @@ from keras_conceptor.layers import TaskHeads
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.scenarios import devices, fingerprint
-from keras_conceptor.scenarios.checkpoint import Checkpoint
+from keras_conceptor.scenarios.checkpoint import RunFolder
 from keras_conceptor.scenarios.results import Results
 from keras_conceptor.scenarios.tasks import Task
 from keras_conceptor.training.attaching import adopt
@@ -65,7 +65,7 @@ def run(
         settings = fingerprint.of_fit(fit_options) | fingerprint.of(
             {"seed": seed, "metric": metric}
         )
-        store = Checkpoint(checkpoint, model, layers, tasks, settings)
+        store = RunFolder(checkpoint, model, layers, tasks, settings)
         saved = store.load()
     if saved is not None:
         done = Protection.of(model).progress.finished

@@ -3,20 +3,18 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Literal, Required, Self, TypedDict
 
 import keras
 import numpy as np
 
 from keras_conceptor.algebra import columns, features, mixtures
+from keras_conceptor.algebra.columns import Columns
 from keras_conceptor.algebra.features import FeatureMixture
 from keras_conceptor.algebra.mixtures import Component, Examples
 from keras_conceptor.state import guard, legacy, records
 from keras_conceptor.state.matrix_site import MatrixSite
 from keras_conceptor.state.records import Arrays
-
-#: How one of the model's inputs is encoded, in a form that JSON holds: see `replay.encoding`.
-Code = dict[str, Any]
 
 #: The most of the budget that this memory takes, unless a mean for each class takes more.
 SHARE_OF_BUDGET = 1 / 3
@@ -26,6 +24,35 @@ SPREAD = 1.4
 EXEMPLAR_SHARE = 0.25
 
 _SMALL = ("codes", "distance", "withheld", "margins", "softness", "mass", "is_blurred")
+
+
+class Code(TypedDict, total=False):
+    """How `replay.encoding` turns one of the model's inputs into what a mixture describes.
+
+    Attributes:
+        kind: Real "numbers"; the "tokens" of a text; "fields" of ids, such as user and item; a
+            "bag" of words; or a "follower" of tokens, such as their mask.
+        columns, missing: Of numbers, which columns are of a special kind, and how often NaN.
+        padding, front: The value that pads a sequence of numbers, and whether padding comes first.
+        first, last: The tokens with which every text begins and ends, or 0.
+        lookup, value, places: Of a bag, its layer, a word's entry, and its one-hot rows or 0.
+        of, values: Of a follower, the input that it follows, and its values at tokens and padding.
+    """
+
+    kind: Required[Literal["numbers", "tokens", "fields", "bag", "follower"]]
+    shape: Required[list[int]]
+    dtype: Required[str]
+    columns: Columns
+    missing: list[float]
+    padding: float
+    front: bool
+    first: int
+    last: int
+    lookup: int
+    value: float
+    places: int
+    of: int
+    values: list[int]
 
 
 @dataclasses.dataclass(frozen=True)

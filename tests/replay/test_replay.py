@@ -139,8 +139,9 @@ def test_samples_are_padded_as_the_data_was(kind, front):
     )
 
 
-def test_ids_of_users_and_items_stay_in_their_columns():
-    pairs = np.random.default_rng(0).integers([0, 10], [10, 20], (400, 2), "int32")
+@pytest.mark.parametrize("users", [5, 10])
+def test_ids_of_users_and_items_stay_in_their_columns(users):
+    pairs = np.random.default_rng(0).integers([0, 10], [users, 20], (400, 2), "int32")
     found = samples_of(pairs, layers.Embedding(20, 2), layers.Flatten())
     assert found[:, 0].max() < 10 <= found[:, 1].min()
 

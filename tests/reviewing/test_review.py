@@ -218,14 +218,17 @@ def test_batches_are_held_out_only_if_they_stay_the_same():
         holding_out.checked(Batch(rows.repeat()), None)
 
 
-def test_a_class_that_lies_in_one_batch_is_not_held_out(model):
+@pytest.mark.parametrize("place", [2, 4])
+def test_a_class_that_lies_in_one_batch_is_not_held_out(model, place):
     import tensorflow as tf
 
-    parts = [blobs([3], 180), blobs([4], 90), blobs([3], 180)]
+    parts = [blobs([4 if index == place else 3], 90, index) for index in range(5)]
     data = tf.data.Dataset.from_tensor_slices(tuple(map(np.concatenate, zip(*parts, strict=True))))
-    review = kc.update(kc.add_classes(model, 2), data.batch(90), epochs=10, verbose=0)
-    assert review.learned.by_class[4].after > 0.9
-    assert any("most of a class" in note for note in review.notes)
+    wider = kc.add_classes(model, 2)
+    review = kc.update(wider, data.batch(90), epochs=10, verbose=0)
+    assert np.mean(answers(wider, blobs([4], 90, 9)[0]).argmax(axis=1) == 4) > 0.9
+    # Of five batches, the last is the one that would be held out.
+    assert any("most of a class" in note for note in review.notes) == (place == 4)
 
 
 def said(old, new, y, shares=(), family="softmax", marked=None):

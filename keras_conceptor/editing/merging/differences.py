@@ -41,8 +41,8 @@ def overlap(moments: list[Moment], size: float) -> Moment:
     If each is a common term plus one of its own, this is the common term whenever the others are
     orthogonal to each other, or all in proportion to it.
     """
-    found = functools.reduce(lambda a, b: minus(a, minus(a, b)), moments)
-    return found.scaled(min(size / (trace(found) or 1.0), 1.0))
+    overlap = functools.reduce(lambda a, b: minus(a, minus(a, b)), moments)
+    return overlap.scaled(min(size / (trace(overlap) or 1.0), 1.0))
 
 
 def trace(moment: Moment) -> float:

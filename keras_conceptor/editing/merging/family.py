@@ -93,11 +93,11 @@ class Family:
     unit: float
 
     @classmethod
-    def of(cls, given: list[Member], base: Member | None) -> Self:
-        ranked = {_rank(each): each for each in given}  # A model that is given twice counts once.
-        given = [ranked[rank] for rank in sorted(ranked)]
-        members = [x for x in given if not any(x.stamps < other.stamps for other in given)]
-        ancestors: list[Memory] = [x for x in (base, *given) if x and x not in members]
+    def of(cls, models: list[Member], base: Member | None) -> Self:
+        ranked = {_rank(each): each for each in models}  # A model that is given twice counts once.
+        models = [ranked[rank] for rank in sorted(ranked)]
+        members = [x for x in models if not any(x.stamps < other.stamps for other in models)]
+        ancestors: list[Memory] = [x for x in (base, *models) if x and x not in members]
         weights = {
             stamp: max(each.weights.get(stamp, 0.0) for each in members)
             for member in members

@@ -77,19 +77,19 @@ def _require_same_layers(first: Member, second: Member) -> None:
             raise ValueError(f"Layer '{layer.name}' of {has.label} has no match in {lacks.label}.")
         outlines = _outline(a), _outline(b)
         for key in (key for key in outlines[0] if outlines[0][key] != outlines[1].get(key)):
-            found = (
+            values = (
                 "" if key == "vocabulary" else f": {outlines[0][key]} and {outlines[1].get(key)}"
             )
             raise ValueError(
                 f"Layer '{a.name}' of {first.label} and layer '{b.name}' of {second.label} differ "
-                f"in their {key}{found}. `merge` takes models of one shape: add classes, words or "
+                f"in their {key}{values}. `merge` takes models of one shape: add classes, words or "
                 "neurons to the base, before it is copied."
             )
 
 
 def _working_layers(member: Member) -> list[keras.Layer]:
-    found = internals.all_layers(member.model)
-    return [x for x in found if not isinstance(x, _IDLE) or any(x is y for y in member.layers)]
+    layers = internals.all_layers(member.model)
+    return [x for x in layers if not isinstance(x, _IDLE) or any(x is y for y in member.layers)]
 
 
 def _outline(layer: keras.Layer) -> dict[str, Any]:

@@ -13,19 +13,19 @@ from keras_conceptor.state.progress import Progress
 class Numbering:
     """Tasks that all models have come first; then the others, in the order of the list."""
 
-    def __init__(self, given: list[Member]) -> None:
+    def __init__(self, members: list[Member]) -> None:
         #: By the stamp that began each task: the models that have it, and its number in each.
         self.holders: dict[int, dict[Member, int]] = collections.defaultdict(dict)
-        for member in given:
+        for member in members:
             for task in range(member.protection.progress.finished):
                 self.holders[member.stamps_of(task)[0]][member] = task
-        self.order = sorted(self.holders, key=lambda stamp: len(self.holders[stamp]) < len(given))
+        self.order = sorted(self.holders, key=lambda stamp: len(self.holders[stamp]) < len(members))
 
     def number(self, member: Member, task: int) -> int:
         return self.order.index(member.stamps_of(task)[0])
 
-    def names(self, given: Sequence[str | None] | None) -> tuple[str | None, ...]:
-        names = [self._name(stamp) for stamp in self.order] if given is None else given
+    def names(self, chosen: Sequence[str | None] | None) -> tuple[str | None, ...]:
+        names = [self._name(stamp) for stamp in self.order] if chosen is None else chosen
         if (
             not isinstance(names, list | tuple)
             or len(names) != len(self.order)
@@ -33,7 +33,7 @@ class Numbering:
         ):
             raise ValueError(
                 f"`names` must be a list of {len(self.order)} strings or None, one for each task "
-                f"of the merged model. Received: names={given!r}"
+                f"of the merged model. Received: names={chosen!r}"
             )
         for name in (each for each in names if each is not None and names.count(each) > 1):
             raise ValueError(
@@ -72,8 +72,8 @@ def carry_tasks(
         state = {key: x for key, x in heads.get_state().items() if not key.startswith("head_")}
         for task, holders in enumerate(versions):
             # A task that a trunk finished before it got its heads has one of no width.
-            found = [x.protection.heads[index].finished_head(own) for x, own in holders.items()]
-            state[f"head_{task}"] = np.array(found, np.float64).mean(axis=0)
+            matrices = [x.protection.heads[index].finished_head(own) for x, own in holders.items()]
+            state[f"head_{task}"] = np.array(matrices, np.float64).mean(axis=0)
         matrix = state[f"head_{last}"].astype(heads.variable_dtype)
         state |= {"kernel": matrix[:-1], "bias": matrix[-1]} if matrix.size else {}
         heads.set_state(state | progress.get_state())

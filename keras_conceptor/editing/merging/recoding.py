@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from typing import cast
 
 import keras
 import numpy as np
@@ -48,22 +49,24 @@ def _common(a: Code, b: Code) -> Code | None:
             for k, x in floats.items()
             if k in ("kind", "dtype", "shape") or a.get(k) == b.get(k)
         }
-        return own if a["shape"] == b["shape"] else None
-    code = {**a, "shape": max(a["shape"], b["shape"])}
+        return cast(Code, own) if a["shape"] == b["shape"] else None
+    code: Code = {**a, "shape": max(a["shape"], b["shape"])}
     if kinds == {"bag"} or _form(a) == _form(b):
         return code
-    markers = {key: a[key] if a.get(key, 0) == b.get(key, -1) else 0 for key in ("first", "last")}
+    first = a.get("first", 0) if a.get("first") == b.get("first") else 0
+    last = a.get("last", 0) if a.get("last") == b.get("last") else 0
     front = bool(a.get("front") and b.get("front"))
     return {
         "kind": "tokens",
         "shape": code["shape"],
         "dtype": a["dtype"],
         "front": front,
-        **markers,
+        "first": first,
+        "last": last,
     }
 
 
-def _form(code: Code) -> Code:
+def _form(code: Code) -> dict[str, object]:
     return {
         key: each
         for key, each in code.items()
@@ -77,14 +80,14 @@ def _recoded(model: keras.Model, summary: ReplayMemory, codes: list[Code]) -> Re
     rng, numbers = np.random.default_rng(0), []
 
     def translated(examples: Examples) -> Examples:
-        found = encoding.encode(codes, encoding.decode(model, summary.codes, examples))
-        numbers.append(found.numbers)
-        return found
+        recoded = encoding.encode(codes, encoding.decode(model, summary.codes, examples))
+        numbers.append(recoded.numbers)
+        return recoded
 
     def described(each: Component) -> Component:
         draws = summary.replace(components=[each]).draw(np.ones(1), _DRAWS, 1.0, rng)[0]
-        found = mixtures.component_of(translated(draws), each.head, each.label, each.mass, rng)
-        return mixtures.guessed([found], each.is_guessed)[0]
+        component = mixtures.component_of(translated(draws), each.head, each.label, each.mass, rng)
+        return mixtures.guessed([component], each.is_guessed)[0]
 
     components, bounds = list(map(described, summary.components)), None
     if components:

@@ -35,8 +35,8 @@ class Solver:
         self.values: dict[int, np.ndarray] = {}
         for layer in merged.layers:
             for weight in lineage.stock_weights(layer):
-                found = weights.mean(family, self.versions(weight))
-                self.values[id(weight)] = np.asarray(found).astype(weight.dtype)
+                mean = weights.mean(family, self.versions(weight))
+                self.values[id(weight)] = np.asarray(mean).astype(weight.dtype)
             if pair := normalization.moments_of(layer):
                 self._pool(*pair)
 
@@ -63,9 +63,9 @@ class Solver:
         }
         layer = normalization.behind(site)
         if layer is None or unseen or self._agree(layer.weights):
-            found = [(x, terms.of_matrix(x.holders[0].matrix(key), shares[x])) for x in shares]
-            found += [(part, terms.ByNumber.of(each)) for part, each in unseen.items()]
-            change = weights.by_quadratics(found, versions, start) - start
+            costs = [(x, terms.of_matrix(x.holders[0].matrix(key), shares[x])) for x in shares]
+            costs += [(part, terms.ByNumber.of(each)) for part, each in unseen.items()]
+            change = weights.by_quadratics(costs, versions, start) - start
         else:
             pooled = Affine.of(site, layer, lambda weight: self.values[id(weight)])
             own = {x: Affine.of(site, layer, functools.partial(self.read, x)) for x in members}
@@ -82,11 +82,11 @@ class Solver:
     ) -> np.ndarray:
         """Merges a matrix and the batch normalization behind it as one map."""
         folded = {member: own[member].fold(matrix) for member, matrix in versions.items()}
-        found = [
+        costs = [
             (part, terms.of_matrix(part.holders[0].matrix(key), sums, own[part.holders[0]].scale))
             for part, sums in shares.items()
         ]
-        return weights.by_quadratics(found, folded, weights.mean(self.family, folded))
+        return weights.by_quadratics(costs, folded, weights.mean(self.family, folded))
 
     def _pool(self, mean: keras.Variable, variance: keras.Variable) -> None:
         """The variance of all the data has the spread of the models' means in it."""
@@ -94,8 +94,8 @@ class Solver:
         self._move(variance, weights.mean(self.family, apart))
 
     def _agree(self, variables: list[keras.Variable]) -> bool:
-        found = (list(self.versions(each).values()) for each in variables)
-        return all(np.array_equal(first, each) for first, *others in found for each in others)
+        versions = (list(self.versions(each).values()) for each in variables)
+        return all(np.array_equal(first, each) for first, *others in versions for each in others)
 
     def _move(self, weight: keras.Variable, change: np.ndarray) -> None:
         self.values[id(weight)] = np.asarray(self.values[id(weight)] + change).astype(weight.dtype)
@@ -125,14 +125,14 @@ def merge_sites(family: Family, merged: Member) -> None:
 
 def _unseen(site: MatrixSite, diagonals: dict[int, tuple[Site, Shares]]) -> dict[Part, np.ndarray]:
     """The curvature of the matrix's other uses, as where a table is also the output layer."""
-    found: dict[Part, list[np.ndarray]] = {}
+    by_part: dict[Part, list[np.ndarray]] = {}
     for index, weight in enumerate(site.weights):
         if id(weight) in diagonals:
             diagonal, shares = diagonals[id(weight)]
             for part, sums in shares.items():
-                arrays = found.setdefault(part, [np.zeros(each.shape) for each in site.weights])
+                arrays = by_part.setdefault(part, [np.zeros(each.shape) for each in site.weights])
                 arrays[index] = statistics.numbers(sums, diagonal)
-    return {part: site.join(arrays) for part, arrays in found.items()}
+    return {part: site.join(arrays) for part, arrays in by_part.items()}
 
 
 def _assign(merged: Member, values: dict[int, np.ndarray]) -> None:

@@ -25,12 +25,12 @@ def divide(family: Family, key: str) -> dict[Part, Sums]:
     for part in (each for each in family.parts if family.mass(each.stamps)):
         sources = {each: known[each] for each in family.sources(part)}
         if sources:
-            found = [_own(family, part, sums, x, shares) for x, sums in sources.items() if sums]
+            estimates = [_own(family, part, sums, x, shares) for x, sums in sources.items() if sums]
         else:
             common = _estimate(family, part, known)
-            found = [_own(family, part, common, family, shares)] if common else []
-        if found:
-            shares[part] = _added([_scaled(each, 1 / len(found)) for each in found])
+            estimates = [_own(family, part, common, family, shares)] if common else []
+        if estimates:
+            shares[part] = _added([_scaled(each, 1 / len(estimates)) for each in estimates])
     return shares
 
 
@@ -64,7 +64,7 @@ def merge_ridge(family: Family, key: str, ridge: RidgeHead) -> None:
                 "Give `merge` the model that they left as `base`, and it will be exact.",
                 stacklevel=4,
             )
-        found = []
+        estimates = []
         for each in sources or [x for x in part.holders if x.mass(part.stamps)]:
             sums = each.sums(key)
             above = [other for other in part.above if other in shares]
@@ -73,8 +73,10 @@ def merge_ridge(family: Family, key: str, ridge: RidgeHead) -> None:
                 taken = _reweighted(shares[other], counted)
                 sums = {name: sums[name] - taken[name] for name in sums}
             left = each.mass(each.stamps.difference(*(other.stamps for other in above)))
-            found.append(_reweighted(sums, family.mass(part.stamps) / left))
-        shares[part] = {name: np.mean([x[name] for x in found], axis=0) for name in found[0]}
+            estimates.append(_reweighted(sums, family.mass(part.stamps) / left))
+        shares[part] = {
+            name: np.mean([x[name] for x in estimates], axis=0) for name in estimates[0]
+        }
     empty = ridge.empty_sums()
     ridge.absorb(
         {name: sum((x[name] for x in shares.values()), empty[name]) for name in empty}, 1, 0

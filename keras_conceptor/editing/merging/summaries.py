@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
 
 import keras
 import numpy as np
@@ -55,14 +55,16 @@ def join(family: Family, numbering: Numbering, merged: Protection) -> ReplayMemo
     return result.within(SHARE_OF_BUDGET * total_bytes(merged))
 
 
-def _components(family: Family, own: Summaries, head: Any) -> list[Component]:
+def _components(
+    family: Family, own: Summaries, head: Callable[[Member, int], int]
+) -> list[Component]:
     """Those that several models inherited count once. Each model's others make up its share."""
     holders = collections.Counter(
         key
         for x, summary in own.items()
         for key in {_identity(c, head(x, c.head)) for c in summary.components}
     )
-    found: dict[bytes, Component] = {}
+    by_key: dict[bytes, Component] = {}
     for member, summary in own.items():
         for task in sorted({each.head for each in summary.components}):
             stamps = member.stamps_of(task) if member.protection.heads else member.stamps
@@ -74,9 +76,9 @@ def _components(family: Family, own: Summaries, head: Any) -> list[Component]:
             if masses[alone].sum() and (left := fair - masses[~alone].sum()) > 0:
                 masses[alone] *= left / masses[alone].sum()
             for key, each, mass in zip(keys, group, masses, strict=True):
-                mass += found[key].mass if key in found else 0
-                found[key] = dataclasses.replace(each, head=head(member, task), mass=float(mass))
-    return list(found.values())
+                mass += by_key[key].mass if key in by_key else 0
+                by_key[key] = dataclasses.replace(each, head=head(member, task), mass=float(mass))
+    return list(by_key.values())
 
 
 def _identity(component: Component, head: int) -> bytes:
@@ -85,7 +87,7 @@ def _identity(component: Component, head: int) -> bytes:
     return b"".join(each.tobytes() for each in arrays)
 
 
-def _kept(own: Summaries, head: Any) -> Exemplars | None:
+def _kept(own: Summaries, head: Callable[[Member, int], int]) -> Exemplars | None:
     """All the models' examples, and those of the base once."""
     kept = {member: each.kept for member, each in own.items() if each.kept is not None}
     if not kept:
@@ -114,7 +116,7 @@ def _with_classes(
     result: ReplayMemory, own: Summaries, family: Family, merged: Protection
 ) -> ReplayMemory:
     """The models' counts, with what all have once, and their features in the merged trunk."""
-    counts, found, shares = [], {}, family.shares()
+    counts, by_output, shares = [], {}, family.shares()
     common = family.mass(frozenset.intersection(*(each.stamps for each in own)))
     layers, widths = last_layers(merged), old_widths(merged)
     for index, (layer, width) in enumerate(zip(layers, widths, strict=True)):
@@ -131,8 +133,8 @@ def _with_classes(
                 moved = mixture.moved(_transport(member.protection, merged, memory, index))
                 parts.append(moved.scaled(share * result.mass / mixture.mass))
         if parts:
-            found[index] = functools.reduce(FeatureMixture.plus, parts)
-    return result.replace(counts=counts, features=found)
+            by_output[index] = functools.reduce(FeatureMixture.plus, parts)
+    return result.replace(counts=counts, features=by_output)
 
 
 def _transport(

@@ -35,7 +35,7 @@ def by_curvature(
 
 
 def by_quadratics(
-    found: list[tuple[Part, quadratics.Quadratic]], versions: Versions, start: np.ndarray
+    costs: list[tuple[Part, quadratics.Quadratic]], versions: Versions, start: np.ndarray
 ) -> np.ndarray:
     """Solves `Σₜ Aₜ (W - Wₜ) Gₜ = 0`, and stays at `start` along directions that no task uses.
 
@@ -43,14 +43,14 @@ def by_quadratics(
     """
     first, count = next(iter(versions.values())), start.shape[-2]
     differs = np.any([(each != first).any(axis=-1) for each in versions.values()], axis=0)
-    is_used = sum(term.inputs.full_diagonal()[..., :count] for _, term in found) > 0
+    is_used = sum(term.inputs.full_diagonal()[..., :count] for _, term in costs) > 0
     rows = np.flatnonzero((differs & is_used).reshape(-1, count).any(axis=0))
     solution = start.astype(np.float64)
     if rows.size:
         kept = {member: each[..., rows, :] for member, each in versions.items()}
         solution[..., rows, :] = quadratics.centre(
-            [terms.on_rows(term, rows) for _, term in found],
-            [_centre(part, kept) for part, _ in found],
+            [terms.on_rows(term, rows) for _, term in costs],
+            [_centre(part, kept) for part, _ in costs],
             solution[..., rows, :],
             STEPS,
         )
