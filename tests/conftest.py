@@ -1,4 +1,5 @@
 import atexit
+import gc
 import os
 import runpy
 import shutil
@@ -30,6 +31,14 @@ two_tasks.quick_tracing()
 @pytest.fixture(autouse=True)
 def seeded():
     keras.utils.set_random_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Or each collection, such as the one in `update`, would walk all that earlier tests traced."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -14,7 +14,7 @@ from keras_conceptor.observation.batches import Batch
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay.memory import memory_of
 
-pytestmark = pytest.mark.jax_only
+pytestmark = pytest.mark.tensorflow_only
 
 
 @pytest.fixture(scope="module")

@@ -13,7 +13,7 @@ from keras_conceptor.observation import losses
 from keras_conceptor.reviewing.changes import ChangeCounts
 from keras_conceptor.reviewing.comparing import pair_of
 
-pytestmark = pytest.mark.jax_only
+pytestmark = pytest.mark.tensorflow_only
 
 
 def test_capacity_reports_each_layers_spectrum_task_by_task(tmp_path):

@@ -11,7 +11,7 @@ import keras_conceptor as kc
 from keras_conceptor import scenarios
 from keras_conceptor.scenarios import Dataset
 
-pytestmark = pytest.mark.jax_only
+pytestmark = pytest.mark.tensorflow_only
 X, Y = toy(n=32)
 
 
