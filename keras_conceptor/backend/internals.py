@@ -163,6 +163,14 @@ def stored_weight(layer: keras.Layer, name: str) -> keras.Variable:
     return getattr(layer, name) if private is None else private
 
 
+def disable_lora(layer: keras.Layer) -> None:
+    """Undoes `enable_lora`, for which Keras has no call. The adapters are dropped, not folded."""
+    for weight in own_weights(layer):
+        if weight.name.startswith("lora_"):
+            delattr(layer, weight.name)
+    layer.lora_enabled, layer.lora_rank, layer.lora_alpha = False, None, None
+
+
 def list_adapters(model: keras.Layer) -> None:
     """Tells each KerasHub backbone where its LoRA is. A copy or a loaded one does not know."""
     for backbone in (each for each in all_layers(model) if hasattr(each, "save_lora_weights")):
@@ -171,6 +179,8 @@ def list_adapters(model: keras.Layer) -> None:
         if places:
             set_untracked(backbone, "_lora_enabled_layers", places)
             set_untracked(backbone, "_lora_rank", layers[places[0]].lora_rank)
+        else:
+            vars(backbone).pop("_lora_enabled_layers", None)
 
 
 def _adapted(model: keras.Layer) -> list[keras.layers.Normalization]:

@@ -130,7 +130,9 @@ class Checkpoint:
         protection, model = self.protection, self.protection.model
         with intercept(protection, "fitting", None):  # Widths may go back even within `fit`.
             resizing.match(protection, parts.manifest.state.growth, parts.sizes)
-        for layer, earlier in parts.weights:
+        for (layer, earlier), adapter in zip(parts.weights, parts.manifest.adapters, strict=True):
+            if getattr(layer, "lora_enabled", False) and not adapter:  # A load has turned it on.
+                internals.disable_lora(layer)
             for old, new in zip(earlier, internals.own_weights(layer), strict=False):
                 if new is not old and new.shape == old.shape:
                     _assign(new, self.values[id(old)][1])

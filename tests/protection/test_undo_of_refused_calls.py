@@ -115,6 +115,28 @@ def test_a_foreign_checkpoint_changes_nothing(route, tmp_path):
     assert keras.saving.load_model(tmp_path / "model.keras").output_shape == (None, 5)
 
 
+def test_a_refused_file_does_not_leave_its_lora_on(tmp_path):
+    def build(outputs):
+        stack = [keras.Input(X.shape[1:]), layers.Dense(5, name="hidden"), layers.Dense(outputs)]
+        model = kc.protect(keras.Sequential(stack))
+        model.compile("adam", "mse")
+        model.consolidate(X, verbose=0)
+        return model
+
+    other, model = build(2), build(3)
+    other.get_layer("hidden").enable_lora(2)
+    other.save_weights(path := tmp_path / "other.weights.h5")
+    layer, before = model.get_layer("hidden"), model.get_weights()
+    with pytest.raises(ValueError):
+        model.load_weights(path)
+    assert_same(model.get_weights(), before)
+    assert [weight.name for weight in layer.trainable_weights] == ["kernel", "bias"]
+    model.fit(X, X[:, :3], verbose=0)
+    assert not np.array_equal(layer.kernel, before[0])
+    model.save(tmp_path / "model.keras")
+    assert not keras.saving.load_model(tmp_path / "model.keras").get_layer("hidden").lora_enabled
+
+
 @pytest.mark.jax_only
 @pytest.mark.filterwarnings("ignore:A total of", "ignore:Skipping")
 def test_skip_mismatch_does_not_load_half_a_memory(tmp_path):
