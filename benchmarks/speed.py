@@ -8,12 +8,12 @@ import os
 import tempfile
 import tracemalloc
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import keras
+import nets
 import numpy as np
 import suites
 from harness.experiment import FLAGS, app, flags
@@ -22,12 +22,11 @@ from timing import Ratios, epoch, timed, turn_about
 
 import keras_conceptor as kc
 from keras_conceptor import _display, _files
-from keras_conceptor.training.refitting import Refit
 
 flags.DEFINE_list("parts", None, "What to measure; by default all.")
 flags.DEFINE_integer("rounds", 15, "Turns that each side takes.", lower_bound=1)
 flags.DEFINE_integer("width", 800, "Neurons in each hidden layer.", lower_bound=1)
-flags.DEFINE_integer("examples", 60_000, "Examples to consolidate.", lower_bound=128)
+flags.DEFINE_integer("examples", 12_000, "Examples to consolidate.", lower_bound=128)
 flags.DEFINE_integer("tasks", 50, "The late task to compare with task 2.", lower_bound=2)
 flags.DEFINE_bool("xla", None, "jit_compile; by default Keras's choice.")
 
@@ -37,9 +36,9 @@ def noise(count: int, shape: tuple[int, ...] = (784,)) -> tuple[np.ndarray, np.n
     return rng.random((count, *shape), np.float32), rng.integers(10, size=count)
 
 
-def build(method: Any, shape: tuple[int, ...] = (784,)) -> keras.Model:
-    """The net of 784-800-800-10 for flat inputs, and the CIFAR net for images."""
-    stack = suites.mlp(FLAGS.width)()[1:] if len(shape) == 1 else suites.convnet()
+def build(method: Any) -> keras.Model:
+    """The net of 784-800-800-10."""
+    stack, shape = suites.mlp(FLAGS.width)()[1:], (784,)
     if method is None:
         model = keras.Sequential([keras.Input(shape), *stack, keras.layers.Dense(10)])
     else:
@@ -61,7 +60,8 @@ def in_later_task(model: keras.Model, data: Any, finished: int = 1) -> keras.Mod
     return model
 
 
-def step() -> Ratios:
+def heads() -> Ratios:
+    """A step with a new head, by the default method and by the paper's."""
     data, plain = noise(128 * 32), build(None)
     two_sided = in_later_task(build(kc.TwoSidedRegularizer()), data)
     paper = in_later_task(build(kc.ConceptorRegularizer()), data)
@@ -73,37 +73,71 @@ def step() -> Ratios:
     )
 
 
-def updating(plain: keras.Model, data: Any, new_classes: int = 0) -> keras.Model:
-    """A protected copy that is to learn `data`. Both freeze their batch normalization."""
+def updating(plain: keras.Model, data: Any) -> keras.Model:
+    """A protected copy of the model, which has learned `data`."""
     recompile(plain)
     epoch(plain, data, 64)
     model = kc.protect(plain)
     recompile(model)
     model.consolidate(*data, verbose=0)
-    for layer in plain.layers:
-        if isinstance(layer, layers.BatchNormalization):
-            layer.trainable = False
-    recompile(plain)
-    assert len(plain.trainable_weights) == len(model.trainable_weights), "Both must train alike."
-    return kc.add_classes(model, new_classes) if new_classes else model
+    return model
 
 
-def step_of(stack: list[Any], data: Any, new_classes: int = 0) -> Ratios:
-    plain = keras.Sequential([keras.Input(data[0].shape[1:], dtype=data[0].dtype.name), *stack])
-    model = updating(plain, data, new_classes)
-    new = (1 - data[0], data[1] + new_classes) if new_classes else data
+def stock(stack: list[Any], x: np.ndarray) -> keras.Model:
+    inputs = keras.Input(x.shape[1:], dtype=x.dtype.name)
+    return keras.Sequential([inputs, *stack, layers.Dense(10)])
 
-    def steps() -> float:
-        # The timer is a callback, so the model would be refitted for it after these few steps.
-        with mock.patch.object(Refit, "run"):
-            return epoch(model, new, 64)
 
-    def refit() -> float:
-        steps()
-        return timed(model.get_weights)
+def steps(stack: list[Any], data: Any) -> Ratios:
+    """Steps on the old classes, and on ten new ones."""
+    plain = stock(stack, data[0])
+    model = updating(plain, data)
+    wide, wide_plain = kc.add_classes(model, 10), nets.widened(plain, 10)
+    recompile(wide_plain)
+    new = (data[0].max() - data[0], data[1] + 10)
+    return turn_about(
+        lambda: epoch(plain, data, 64), FLAGS.rounds, step=lambda: epoch(model, data, 64)
+    ) | turn_about(
+        lambda: epoch(wide_plain, new, 64), FLAGS.rounds, new_classes=lambda: epoch(wide, new, 64)
+    )
 
-    base = functools.partial(epoch, plain, data, 64)
-    return turn_about(base, FLAGS.rounds, step=steps) | turn_about(base, 3, refit=refit)
+
+def consolidation(stack: list[Any], data: Any) -> Ratios:
+    """Of an update, against one plain epoch."""
+    plain = stock(stack, data[0])
+    model = updating(plain, data)
+
+    def after_steps() -> float:
+        epoch(model, [each[:256] for each in data], 64)
+        return timed(lambda: model.consolidate(*data, verbose=0))
+
+    return turn_about(lambda: epoch(plain, data, 64), 3, consolidate=after_steps)
+
+
+def loading(stack: list[Any], data: Any) -> Ratios:
+    """Loading a file and predicting one batch: between tasks, and with a task open."""
+    plain = stock(stack, data[0])
+    model = updating(plain, data)
+
+    def use(path: Path) -> None:
+        keras.saving.load_model(path).predict(data[0][:32], verbose=0)
+
+    with tempfile.TemporaryDirectory() as folder:
+
+        def saved(each: keras.Model, name: str) -> Callable[[], float]:
+            each.save(path := Path(folder, f"{name}.keras"))
+            return functools.partial(timed, functools.partial(use, path))
+
+        uses = {"load": saved(model, "closed")}
+        epoch(model, data, 64)
+        return turn_about(saved(plain, "plain"), 5, **uses, load_mid_task=saved(model, "open"))
+
+
+def all_costs(name: str, make: Callable[[int], Any], batches: int) -> Ratios:
+    """For one of the nets of `update_cost.py`, on made-up data of the same shape."""
+    stack, few = nets.NETS[name].stack, make(64 * batches)
+    many = make(FLAGS.examples)
+    return steps(stack(), few) | consolidation(stack(), many) | loading(stack(), few)
 
 
 def grouped(count: int, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
@@ -134,24 +168,28 @@ def transformer(width: int, rank: int = 0) -> keras.Model:
     return trunk
 
 
+def dense() -> Ratios:
+    return all_costs("dense", functools.partial(grouped, shape=(28, 28)), 128)
+
+
 def convolutional() -> Ratios:
-    return step_of([*suites.convnet(), layers.Dense(10)], grouped(64 * 8, (32, 32, 3)))
+    return all_costs("convolutional", functools.partial(grouped, shape=(28, 28)), 48)
+
+
+def text() -> Ratios:
+    return all_costs("text", texts, 32)
 
 
 def recurrent() -> Ratios:
-    return step_of([layers.LSTM(128), layers.Dense(10)], grouped(64 * 16, (28, 28)))
+    return steps([layers.LSTM(128)], grouped(64 * 16, (28, 28)))
 
 
 def attention() -> Ratios:
-    return step_of([transformer(64), layers.Dense(10)], texts(64 * 8))
+    return steps([transformer(64)], texts(64 * 8))
 
 
 def lora() -> Ratios:
-    return step_of([transformer(128, rank=8), layers.Dense(10)], texts(64 * 6))
-
-
-def classes() -> Ratios:
-    return step_of([*suites.mlp(FLAGS.width)(), layers.Dense(10)], grouped(64 * 32, (784,)), 10)
+    return steps([transformer(128, rank=8)], texts(64 * 6))
 
 
 def tasks() -> Ratios:
@@ -170,13 +208,6 @@ def tasks() -> Ratios:
 def consolidating(model: keras.Model, x: Any) -> float:
     model.begin_task()
     return timed(lambda: model.consolidate(x, verbose=0))
-
-
-def consolidate() -> Ratios:
-    data, plain, model = noise(FLAGS.examples), build(None), build(kc.TwoSidedRegularizer())
-    return turn_about(
-        lambda: epoch(plain, data), 3, plain_epochs=lambda: consolidating(model, data[0])
-    )
 
 
 def streaming() -> Ratios:
@@ -219,40 +250,12 @@ def export() -> Ratios:
     return {**ratios, "size": sizes[1] / sizes[0]}
 
 
-def load() -> Ratios:
-    """Loading a file and predicting one batch. With a task open, loading prepares to train."""
-    nets = {(784,): suites.mlp(FLAGS.width)(), (32, 32, 3): suites.convnet()}
-    ratios: Ratios = {}
-    for name, (shape, stack) in zip(("dense", "convolutional"), nets.items(), strict=True):
-        data = grouped(256, shape)
-        plain = keras.Sequential([keras.Input(shape), *stack, layers.Dense(10)])
-        model = updating(plain, data)
-        with tempfile.TemporaryDirectory() as folder:
-
-            def saved(each: keras.Model, file: str, x: np.ndarray = data[0][:32]) -> Any:
-                each.save(path := Path(folder, f"{file}.keras"))
-                return functools.partial(timed, functools.partial(use, path, x))
-
-            epoch(plain, data)
-            epoch(model, data)
-            uses = {f"{name}_open": saved(model, "open")}
-            model.consolidate(*data, verbose=0)
-            uses[name] = saved(model, "closed")
-            ratios |= turn_about(saved(plain, "plain"), 5, **uses)
-    return ratios
-
-
-def use(path: Path, x: np.ndarray) -> None:
-    keras.saving.load_model(path).predict(x, verbose=0)
-
-
-STEPS = (step, convolutional, recurrent, attention, classes, lora, tasks)
-PARTS = {each.__name__: each for each in (*STEPS, consolidate, streaming, load, export)}
-PARTS["conv"] = convolutional
+OTHERS = (heads, recurrent, attention, lora, tasks, streaming, export)
+PARTS = {each.__name__: each for each in (dense, convolutional, text, *OTHERS)}
 
 
 def main(_: list[str]) -> None:
-    parts = FLAGS.parts or [name for name, part in PARTS.items() if name == part.__name__]
+    parts = FLAGS.parts or list(PARTS)
     if unknown := set(parts) - set(PARTS):
         raise app.UsageError(f"Unknown --parts {sorted(unknown)}. Choose from {list(PARTS)}.")
     warnings.simplefilter("ignore", kc.CapacityWarning)

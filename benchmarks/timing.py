@@ -4,14 +4,17 @@ import statistics
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import keras
+
+from keras_conceptor.training.refitting import Refit
 
 Ratios = dict[str, float]
 
 
 class StepTimer(keras.callbacks.Callback):
-    """Times the steps of an epoch, without what `fit` does once before them."""
+    """Times the steps of an epoch, without what `fit` does once before and after them."""
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self.start = time.perf_counter()
@@ -22,7 +25,8 @@ class StepTimer(keras.callbacks.Callback):
 
 def epoch(model: keras.Model, data: Any, batch_size: int = 128) -> float:
     timer = StepTimer()
-    model.fit(*data, batch_size=batch_size, verbose=0, callbacks=[timer])
+    with mock.patch.object(Refit, "run"):  # It would come before the timer's end of the epoch.
+        model.fit(*data, batch_size=batch_size, verbose=0, callbacks=[timer])
     return timer.seconds
 
 

@@ -1,178 +1,144 @@
-"""An update that adds a tenth of the classes, against retraining on all of them.
+"""An update that adds classes, against fine-tuning a stock model and against retraining.
 
 `--data` is the folder that `corpora.py` describes. Each side runs in a new process, and is timed
-from its first use of Keras to its saved file. Run it on an idle machine. Half of the test data
-chooses the fewest epochs, and the other half is reported.
+from its first use of Keras to its saved file. Run it on an idle machine.
 """
 
 import importlib
 import multiprocessing
+import re
+import statistics
 import time
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-import corpora
 import keras
 import numpy as np
 from harness import experiment
 from harness.experiment import FLAGS, flags
-from keras import layers
+from nets import NETS, Net, ready, widened
 
 import keras_conceptor as kc
 from keras_conceptor import _display, _files
-from keras_conceptor.scenarios import Dataset, accuracy
+from keras_conceptor.scenarios import accuracy
 
-flags.DEFINE_list("jobs", None, "The jobs to run; by default all.")
-flags.DEFINE_integer("epochs", None, "For both sides, in the place of each job's own.")
-flags.DEFINE_bool("fewest", False, "Also time each side with the fewest epochs that will do.")
+SIDES = ["fine_tuning", "update", "logged", "reviewed", "retraining"]
+flags.DEFINE_list("jobs", "dense,convolutional,text", f"Any of {list(NETS)}.")
+flags.DEFINE_list("sides", SIDES, "What to run. The ratios are to the first.")
+flags.DEFINE_integer("rounds", 1, "Turns that each side takes.", lower_bound=1)
 
-#: Epochs will do if they end within this many points of the full retraining.
-ALLOWED = 1.5
-
-
-@dataclass(frozen=True)
-class Job:
-    data: Callable[[], Dataset]
-    stack: Callable[[], list[keras.Layer]]
-    epochs: int
-    rate: float
+Figures = dict[str, float]
 
 
 @dataclass(frozen=True)
 class Run:
-    """All that a new process needs."""
+    """Each side is a method that returns its model. `folder` has the data and the first models."""
 
-    job: Job
-    data: Dataset
-    epochs: int
+    net: Net
     folder: Path
 
+    def rows(self, part: str) -> list[np.ndarray]:
+        return list(np.load(self.folder / f"{part}.npz").values())
+
+    def prepare(self) -> None:
+        data = self.net.data()
+        is_new = data.y_train >= data.num_classes - self.net.added
+        self.folder.mkdir(parents=True, exist_ok=True)
+        for part, rows in (("old", ~is_new), ("new", is_new), ("all", slice(None))):
+            np.savez(self.folder / part, data.x_train[rows], data.y_train[rows])
+        np.savez(self.folder / "test", data.x_test, data.y_test)
+        self.apart("first")
+
     @property
-    def old_classes(self) -> int:
-        return round(0.9 * self.data.num_classes)
+    def options(self) -> dict[str, Any]:
+        return {"batch_size": self.net.batch_size, "epochs": self.net.epochs, "verbose": 0}
 
-    def rows(self, is_new: bool) -> tuple[np.ndarray, np.ndarray]:
-        chosen = (self.data.y_train >= self.old_classes) == is_new
-        return self.data.x_train[chosen], self.data.y_train[chosen]
+    def loaded(self, side: str) -> keras.Model:
+        # It is compiled anew, since a file keeps the `jit_compile` of the back end that saved it.
+        return keras.saving.load_model(self.folder / f"{side}.keras", compile=False)
 
-    def trained(self, x: np.ndarray, y: np.ndarray) -> keras.Model:
-        inputs = keras.Input(x.shape[1:], dtype=x.dtype.name)
-        model = keras.Sequential([inputs, *self.job.stack(), layers.Dense(int(y.max()) + 1)])
-        self.ready(model).fit(x, y, batch_size=64, epochs=self.epochs, verbose=0)
+    def retraining(self, x: np.ndarray, y: np.ndarray) -> keras.Model:
+        model = self.net.build(x, int(y.max()) + 1)
+        model.fit(x, y, **self.options)
         return model
 
-    def ready(self, model: keras.Model) -> keras.Model:
-        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile(keras.optimizers.Adam(self.job.rate), loss)
+    def first(self, x: np.ndarray, y: np.ndarray) -> keras.Model:
+        stock = self.retraining(x, y)
+        stock.save(self.folder / "stock.keras")
+        model = ready(kc.protect(stock))
+        model.consolidate(x, y, verbose=0)
         return model
 
-    def first(self) -> keras.Model:
-        model = self.ready(kc.protect(self.trained(*self.rows(False))))
-        model.consolidate(*self.rows(False), verbose=0)
+    def fine_tuning(self, x: np.ndarray, y: np.ndarray) -> keras.Model:
+        model = widened(self.loaded("stock"), self.net.added)
+        model.fit(x, y, **self.options)
         return model
 
-    def retraining(self) -> keras.Model:
-        return self.trained(self.data.x_train, self.data.y_train)
-
-    def floor(self) -> keras.Model:
-        """Plain steps on the new rows: what an update would cost if protection were free."""
-        return self.trained(*self.rows(True))
-
-    def update(self) -> keras.Model:
-        # Compiled anew, since a file keeps the `jit_compile` of the back end that saved it.
-        model = self.ready(keras.saving.load_model(self.folder / "first.keras", compile=False))
-        model = kc.add_classes(model, self.data.num_classes - self.old_classes)
-        model.fit(*self.rows(True), batch_size=64, epochs=self.epochs, verbose=0)
-        model.consolidate(*self.rows(True), verbose=0)
+    def update(self, x: np.ndarray, y: np.ndarray, *callbacks: object) -> keras.Model:
+        model = kc.add_classes(ready(self.loaded("first")), self.net.added)
+        model.fit(x, y, callbacks=list(callbacks), **self.options)
+        model.consolidate(x, y, verbose=0)
         return model
 
-    def timed(self, side: str) -> dict[str, float]:
-        warnings.simplefilter("ignore", kc.CapacityWarning)
+    def logged(self, x: np.ndarray, y: np.ndarray) -> keras.Model:
+        return self.update(x, y, keras.callbacks.CSVLogger(self.folder / "log.csv"))
+
+    def reviewed(self, x: np.ndarray, y: np.ndarray) -> keras.Model:
+        model = kc.add_classes(ready(self.loaded("first")), self.net.added)
+        kc.update(model, x, y, **self.options)
+        return model
+
+    def measured(self, side: str) -> Figures:
+        for category in (kc.CapacityWarning, kc.DriftWarning):
+            warnings.simplefilter("ignore", category)
         keras.utils.set_random_seed(0)
         importlib.import_module("tensorflow")  # Keras does so on loading, whatever the back end.
+        data = self.rows({"first": "old", "retraining": "all"}.get(side, "new"))
         start = time.perf_counter()
-        model = getattr(self, side)()
+        model = getattr(self, side)(*data)
         model.save(self.folder / f"{side}.keras")
-        return {"seconds": time.perf_counter() - start, "epochs": self.epochs, **self.scores(model)}
+        figures = {"seconds": time.perf_counter() - start, "peak": peak_mib()}
+        x, y = self.rows("test")
+        return figures | {"accuracy": accuracy(model.predict(x, 256, verbose=0), y)}
 
-    def apart(self, side: str) -> dict[str, float]:
+    def apart(self, side: str) -> Figures:
         with multiprocessing.get_context("spawn").Pool(1) as pool:
-            return pool.apply(self.timed, [side])
-
-    def fewest(self, side: str, bar: float) -> dict[str, float] | None:
-        """The first of 1, 2, 4, ... epochs that reaches the bar; `None` if fewer will not do."""
-        counts = (2**power for power in range((self.epochs - 1).bit_length()))
-        runs = (replace(self, epochs=count).apart(side) for count in counts)
-        return next((each for each in runs if each["validation"] >= bar), None)
-
-    def scores(self, model: keras.Model) -> dict[str, float]:
-        found, y = model.predict(self.data.x_test, 500, verbose=0), self.data.y_test
-        halves = enumerate(("validation", "accuracy"))
-        return {name: accuracy(found[start::2], y[start::2]) for start, name in halves}
+            return pool.apply(self.measured, [side])
 
 
-def pictures() -> Dataset:
-    """Digits and clothes in turn, so that the new classes are 9 and the ankle boot."""
-    parts = [corpora.images(FLAGS.data, name, FLAGS.validate) for name in ("mnist", "fashion")]
-    return Dataset(
-        np.concatenate([each.x_train for each in parts]),
-        np.concatenate([2 * each.y_train + index for index, each in enumerate(parts)]),
-        np.concatenate([each.x_test for each in parts]),
-        np.concatenate([2 * each.y_test + index for index, each in enumerate(parts)]),
-    )
+def peak_mib() -> float:
+    """Of this process, on Linux. `getrusage` would count the process that started it too."""
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def dense() -> list[keras.Layer]:
-    return [layers.Flatten(), layers.Dense(400, "relu"), layers.Dense(400, "relu")]
-
-
-def convolutions() -> list[keras.Layer]:
-    stack = [layers.Reshape((28, 28, 1))]
-    for filters in (16, 32):
-        stack += [layers.Conv2D(filters, 3, activation="relu"), layers.MaxPooling2D()]
-    return [*stack, layers.Flatten(), layers.Dense(64, "relu")]
-
-
-def intents() -> Dataset:
-    return corpora.intents(FLAGS.data, FLAGS.validate)
-
-
-def words() -> list[keras.Layer]:
-    stack = [layers.Embedding(2600, 128), layers.Conv1D(256, 3, activation="relu")]
-    return [*stack, layers.GlobalMaxPooling1D(), layers.Dropout(0.3)]
-
-
-JOBS = {
-    "dense": Job(pictures, dense, 6, 1e-3),
-    "convolutional": Job(pictures, convolutions, 3, 1e-3),
-    "text": Job(intents, words, 15, 1e-3),
-}
-
-
-def compare(name: str, job: Job) -> dict[str, dict[str, float]]:
-    folder = Path(FLAGS.output, "update_cost" + "_validation" * FLAGS.validate, name)
-    run = Run(job, job.data(), FLAGS.epochs or job.epochs, folder)
-    if FLAGS.fresh or not (folder / "first.keras").exists():
-        replace(run, epochs=job.epochs).apart("first")
-    found = {side: run.apart(side) for side in ("retraining", "update", "floor")}
-    bar = found["retraining"]["validation"] - ALLOWED
-    for side in ("retraining", "update") if FLAGS.fewest else ():
-        found[f"{side}, fewest"] = run.fewest(side, bar) or found[side]
-    first = keras.saving.load_model(folder / "first.keras", compile=False)
-    return found | {"no update": {"seconds": 0, "epochs": 0, **run.scores(first)}}
+def compare(name: str) -> dict[str, Figures]:
+    """For each side, the medians over the rounds."""
+    run = Run(NETS[name], Path(FLAGS.output, "update_cost" + "_validation" * FLAGS.validate, name))
+    if FLAGS.fresh or not (run.folder / "first.keras").exists():
+        run.prepare()
+    runs: dict[str, list[Figures]] = {side: [] for side in FLAGS.sides}
+    for _ in range(FLAGS.rounds):
+        for side, found in runs.items():
+            found.append(run.apart(side))
+            base = runs[FLAGS.sides[0]][-1]
+            found[-1] |= {f"{key}_ratio": found[-1][key] / base[key] for key in ("seconds", "peak")}
+    return {
+        side: {key: round(statistics.median(each[key] for each in found), 2) for key in found[0]}
+        for side, found in runs.items()
+    }
 
 
 def main(_: list[str]) -> None:
-    results, rows = {name: compare(name, JOBS[name]) for name in FLAGS.jobs or JOBS}, []
-    for name, sides in results.items():
-        for side, each in sides.items():
-            rival = sides["retraining, fewest" if "fewest" in side else "retraining"]
-            ratio = f"{rival['seconds'] / each['seconds']:.1f}" if each["seconds"] else ""
-            figures = (f"{each[key]:.3g}" for key in ("epochs", "seconds", "accuracy"))
-            rows.append((name, side, *figures, ratio))
-    header = (keras.backend.backend(), "", "Epochs", "Seconds", "Accuracy", "Times as fast")
+    results = {name: compare(name) for name in FLAGS.jobs}
+    keys = ("seconds", "seconds_ratio", "peak", "peak_ratio", "accuracy")
+    rows = [
+        (name, side, *(f"{each[key]:.4g}" for key in keys))
+        for name, sides in results.items()
+        for side, each in sides.items()
+    ]
+    header = (keras.backend.backend(), "", "Seconds", "Ratio", "Peak MiB", "Ratio", "Accuracy")
     print(_display.table(header, rows))
     if FLAGS.json:
         _files.write_json(FLAGS.json, results)

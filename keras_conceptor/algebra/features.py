@@ -12,11 +12,6 @@ from keras_conceptor.algebra.moments import Factored, Moment, Whole
 
 # The share of the mean variance that is added to every direction before inverting.
 SHRINKAGE = 0.01
-#: What a novel row counts in a `Transport`, where a trusted sample counts 1. Training
-#: has moved such rows on purpose, and the old ones must not be thought to have followed.
-NOVEL_WEIGHT = 0.1
-#: What its other rows count in the `Transport` of stored features, whose errors stay and add up.
-LASTING_WEIGHT = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,24 +36,19 @@ class Transport:
         if np.allclose(before, after, rtol=1e-4, atol=1e-5 * np.abs(before).max()):
             return None
         shares = np.ones(len(before)) if weights is None else weights.astype(np.float64)
-        shares = shares / shares.sum()
+        shares = (shares / shares.sum()).astype(np.float32)
         start, end, root = shares @ before, shares @ after, np.sqrt(shares)[:, None]
         source, target = root * (before - start), root * (after - end)
         gram = _shrunk(source.T @ source, max(SHRINKAGE / 3, len(start) * (shares @ shares) / 10))
         turn = np.eye(len(start)) + np.linalg.solve(gram, source.T @ (target - source))
-        missed = target - source @ turn
-        noise = np.linalg.cholesky(_shrunk(missed.T @ missed, 1e-9)).T
+        missed = target - source @ turn.astype(np.float32)
+        noise = Whole(missed.T @ missed).factored().factor.T
         return cls(*(each.astype(np.float32) for each in (turn, end - start @ turn, noise)))
 
     def __call__(self, rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Moves what `FeatureMixture.draw` gave, and keeps its pairs opposite."""
         noise = rng.standard_normal((len(rows) // 2, len(self.noise)), np.float32) @ self.noise
         return rows @ self.turn + self.offset + np.vstack([noise, -noise])
-
-
-def transport_weights(is_added: np.ndarray, weight: float, sample_gap: float) -> np.ndarray:
-    """Of an update's rows. Unless of an added class they count `weight`, or `sample_gap`."""
-    return np.where(is_added, NOVEL_WEIGHT, max(weight, sample_gap))
 
 
 @dataclasses.dataclass(frozen=True)

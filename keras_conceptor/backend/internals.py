@@ -1,7 +1,9 @@
 """The uses of private parts of Keras, which `tests/backend/test_internals.py` checks."""
 
+import collections
 import contextlib
 import copy
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +12,7 @@ import keras
 import numpy as np
 from keras.src import ops as inner_ops
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tensor_attr
 from keras.src.export.export_utils import get_input_signature
 from keras.src.models.functional import Functional, functional_like_constructor
@@ -24,6 +27,7 @@ Tensor = Any
 FunctionalModel = Functional
 data_adapter = get_data_adapter
 input_signature = get_input_signature
+is_stateless = in_stateless_scope
 mask_of, set_mask = get_keras_mask, set_keras_mask
 #: Whether a JAX loop stacks the batches of one execution into one.
 STACKS_BATCHES = hasattr(data_adapter_utils, "PartialBatchList")
@@ -374,13 +378,41 @@ def is_lost(variable: keras.Variable) -> bool:
 
 
 @contextlib.contextmanager
-def showing(variable: keras.Variable, value: Tensor) -> Iterator[None]:
-    """Has a variable read as this value, also in a `StatelessScope` that does not know it."""
-    own, variable._value = variable._value, value  # In NNX mode this is a property.
+def showing(variables: list[keras.Variable], values: list[Tensor]) -> Iterator[None]:
+    """Has variables read as these values, also in a `StatelessScope` that does not know them."""
+    own = [each._value for each in variables]  # In NNX mode this is a property.
     try:
+        for variable, value in zip(variables, values, strict=True):
+            variable._value = value
         yield
     finally:
-        variable._value = own
+        for variable, value in zip(variables, own, strict=True):
+            variable._value = value
+
+
+def queueing_batches(
+    model: keras.Model, on_pass: Callable[[collections.deque[Any]], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Around a `fit` on JAX: puts each batch in a queue before Keras sends it to the device.
+
+    Keras reads only from the pass over the data that it began last. `on_pass` is given its queue.
+    """
+    name = "_maybe_symbolic_build" if hasattr(model, "_maybe_symbolic_build") else "_symbolic_build"
+    build, adapters = getattr(model, name), list[Any]()
+
+    def queued(read: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
+        on_pass(queue := collections.deque[Any]())
+        for batch in read(*args, **kwargs):
+            queue.append(batch)
+            yield batch
+
+    def build_and_watch(iterator: Any = None, **kwargs: Any) -> None:
+        build(iterator=iterator, **kwargs)
+        if iterator is not None and not adapters:  # Any later one is for validation.
+            adapters.append(adapter := iterator.data_adapter)
+            adapter.get_jax_iterator = functools.partial(queued, adapter.get_jax_iterator)
+
+    return intercept(model, name, build_and_watch)
 
 
 class _PathWithAlias(str):

@@ -11,8 +11,8 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from keras_conceptor.backend import internals
-from keras_conceptor.backend.interception import all_of
 from keras_conceptor.backend.internals import Tensor
+from keras_conceptor.backend.jax_feeding import feeding as feeding
 
 
 def differentiate_step(
@@ -24,7 +24,8 @@ def differentiate_step(
 
     def evaluate(trainable: list[Tensor]) -> Any:
         mapping = zip((*weights, *others, *counters), (*trainable, *fixed, *metrics), strict=True)
-        with keras.StatelessScope(list(mapping)) as scope:
+        of_optimizer = zip(getattr(model.optimizer, "variables", ()), moments, strict=False)
+        with keras.StatelessScope([*mapping, *of_optimizer]) as scope:
             value = objective()
         return value, [[scope.get_current_value(v) for v in g] for g in (others, counters)]
 
@@ -37,7 +38,7 @@ def readable(
     model: keras.Model, state: tuple[Any, ...], variables: list[keras.Variable]
 ) -> contextlib.AbstractContextManager[None]:
     values = dict(zip(map(id, model.non_trainable_variables), state[0][1], strict=True))
-    return all_of([internals.showing(each, values[id(each)]) for each in variables])
+    return internals.showing(variables, [values[id(each)] for each in variables])
 
 
 def differentiate_taps(run: Callable[..., Any]) -> Callable[..., Any]:
@@ -56,23 +57,25 @@ def differentiate_taps(run: Callable[..., Any]) -> Callable[..., Any]:
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # These run a few dozen times, so that compiling them with care would take longer than it saves.
-    traced = jax.jit(function, compiler_options={"xla_backend_optimization_level": 1})
-    return lambda *args: jax.device_get(traced(*args))
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 1})
 
 
-def fed(model: keras.Model, function: Callable[..., Any], feed: Any) -> Callable[..., Any]:
-    def several(batches: Any) -> Any:
-        """Keras hands over those of one execution as a list, or stacked."""
-        if isinstance(batches, list):
-            return type(batches)(map(feed, batches))
-        host = keras.tree.map_structure(to_numpy, batches)
-        count = len(jax.tree.leaves(host)[0])
-        fed = [feed(jax.tree.map(lambda x, i=i: x[i], host)) for i in range(count)]
-        stacked = jax.tree.map(lambda *each: np.stack(each), *(x._replace(data=()) for x in fed))
-        return stacked._replace(data=batches)
+def quick(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        try:
+            return compiled(function)(*args)  # Or else each operation would be compiled alone.
+        except jax.errors.JAXTypeError:  # It needs values, as it may under `run_eagerly`.
+            return function(*args)
 
-    is_stacked = model.steps_per_execution > 1 and internals.STACKS_BATCHES
-    return lambda state, data: function(state, map(several if is_stacked else feed, data))
+    return call
+
+
+def to_device(array: np.ndarray) -> Tensor:
+    return jax.device_put(array)  # Keras's conversion compiles once for each shape.
+
+
+def to_host(results: Any) -> Any:
+    return jax.device_get(results)
 
 
 def to_numpy(array: Any) -> np.ndarray | None:
@@ -89,6 +92,14 @@ def copy(array: Tensor) -> Tensor:
     if not array.is_fully_addressable:
         return jax.numpy.copy(array)  # This compiles for each shape, but can span processes.
     return jax.device_put(array, may_alias=False)
+
+
+def set_aside(array: Tensor) -> Tensor:
+    return np.array(array) if array.is_fully_addressable else copy(array)
+
+
+def outside_trace() -> contextlib.AbstractContextManager[None]:
+    return jax.ensure_compile_time_eval()
 
 
 def trace_level() -> Any:
@@ -113,6 +124,10 @@ def local_value(variable: keras.Variable) -> Tensor:
 
 def num_replicas() -> int:
     return 1  # JAX differentiates the loss of the global batch.
+
+
+def num_processes() -> int:
+    return jax.process_count()
 
 
 def gather_from_processes(array: np.ndarray) -> np.ndarray:

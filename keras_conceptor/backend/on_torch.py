@@ -1,7 +1,7 @@
 """Gradients on PyTorch, which runs eagerly on one device."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -42,23 +42,35 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
         is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
         return keras.ops.convert_to_tensor(np.array(value)) if is_numbers else value
 
-    def array(value: Any) -> Any:
-        return None if value is None else keras.ops.convert_to_numpy(value)
-
     @torch.no_grad()
     def call(*args: Any) -> Any:
-        return keras.tree.map_structure(array, function(*keras.tree.map_structure(tensor, args)))
+        return function(*keras.tree.map_structure(tensor, args))
 
     return call
 
 
-def fed(model: keras.Model, function: Callable[..., Any], feed: Any) -> Callable[..., Any]:
-    def with_extras(data: Any) -> Any:
+def quick(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+def to_device(array: np.ndarray) -> Tensor:
+    return keras.ops.convert_to_tensor(array)
+
+
+def to_host(results: Any) -> Any:
+    return keras.tree.map_structure(to_numpy, results)
+
+
+@contextlib.contextmanager
+def feeding(model: keras.Model, from_arrays: bool) -> Iterator[Callable[..., Any]]:
+    def fed(feed: Any, data: Any) -> Any:
+        host = to_host(data)
+        size = len(next(each for each in keras.tree.flatten(host) if each is not None))
         return keras.tree.map_structure(
-            lambda x: keras.ops.convert_to_tensor(np.array(x)), feed(data)._replace(data=())
+            lambda x: keras.ops.convert_to_tensor(np.array(x)), feed(host, size, 1)
         )._replace(data=data)
 
-    return lambda batches: function(map(with_extras, batches))
+    yield lambda feed, function, batches: function(fed(feed, data) for data in batches)
 
 
 def to_numpy(tensor: Any) -> np.ndarray | None:
@@ -67,6 +79,14 @@ def to_numpy(tensor: Any) -> np.ndarray | None:
 
 def copy(array: Tensor) -> Tensor:
     return array.detach().clone()
+
+
+def set_aside(array: Tensor) -> Tensor:
+    return array.detach().to("cpu", copy=True)
+
+
+def outside_trace() -> contextlib.AbstractContextManager[None]:
+    return torch.no_grad()
 
 
 def trace_level() -> Any:
@@ -86,6 +106,10 @@ def local_value(variable: keras.Variable) -> Tensor:
 
 
 def num_replicas() -> int:
+    return 1
+
+
+def num_processes() -> int:
     return 1
 
 

@@ -1,21 +1,20 @@
 """What the replay memory needs of a task, taken from every row as it passes."""
 
 import functools
-import pickle
 from typing import Any
 
 import numpy as np
 
-from keras_conceptor import backend
 from keras_conceptor.algebra import mixtures
+from keras_conceptor.backend import processes
 from keras_conceptor.observation import batches, losses
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.labels import Labels
 from keras_conceptor.observation.observer import Observation, Observer
 from keras_conceptor.observation.sampling import Reservoir
 
-# Enough of a task to describe it: this many examples of each class, and at least of ten classes.
-_ROWS_PER_CLASS, _MOST_ROWS, _FEATURE_FLOATS = 1500, 2**15, 2**24
+# Enough of a task to describe it: this many examples of each class, or of none, and in all.
+_ROWS_PER_CLASS, _ROWS_OF_NO_CLASS, _MOST_ROWS, _FEATURE_FLOATS = 1500, 15_000, 2**15, 2**24
 
 
 class Census:
@@ -32,10 +31,11 @@ class Census:
     def __init__(self, observer: Observer, rng: np.random.Generator) -> None:
         self.observer, self.rng = observer, rng
         self.losses = [loss for loss in observer.losses if loss.family != "none"]
-        width = max((x.shape[-1] for x in batches.arrays(observer.outputs)), default=1)
-        rows = min(_ROWS_PER_CLASS * max(width, 10), _MOST_ROWS)
-        self.inputs, self.entries = Reservoir(rng, rows), Reservoir(rng, rows)
-        self.features = [Reservoir(rng, rows, _FEATURE_FLOATS) for _ in self.losses]
+        sample = functools.partial(
+            Reservoir, rng, _MOST_ROWS, by_group=(_ROWS_OF_NO_CLASS, _ROWS_PER_CLASS)
+        )
+        self.inputs, self.entries = sample(), sample()
+        self.features = [sample(_FEATURE_FLOATS) for _ in self.losses]
         self.sums: list[Any] = [0.0] * len(self.losses)
         self.totals, self.is_guessed = [0.0] * len(self.losses), [False] * len(self.losses)
 
@@ -69,15 +69,11 @@ class Census:
 
     def pool(self) -> None:
         """Makes the census of each process that of all their shards, the same in every bit."""
-        if len(backend.gather_from_processes(np.zeros(1))) == 1:
-            return
-        samples = [self.inputs, self.entries, *self.features]
-        of_all = _of_all_processes((samples, self.sums, self.totals, self.is_guessed))
-        (samples, *others), sums, totals, is_guessed = zip(*of_all, strict=True)
-        for other in others:
-            for mine, theirs in zip(samples, other, strict=True):
-                mine.absorb(theirs)
-        self.inputs, self.entries, *self.features = samples
+        self.inputs, self.entries, *self.features = (
+            each.pooled() for each in (self.inputs, self.entries, *self.features)
+        )
+        of_all = processes.of_all((self.sums, self.totals, self.is_guessed))
+        sums, totals, is_guessed = zip(*of_all, strict=True)
         self.sums = [sum(each) for each in zip(*sums, strict=True)]
         self.totals = np.sum(totals, axis=0).tolist()
         self.is_guessed, self.rng = np.any(is_guessed, axis=0).tolist(), self.inputs.rng
@@ -90,13 +86,6 @@ class Census:
         batch = self.inputs.sample()[0]
         share = len(mixtures.originals(batches.arrays(batch.x))) / len(batch)
         return float(self.inputs.eligible.sum() * share)
-
-
-def _of_all_processes(value: Any) -> list[Any]:
-    raw = np.frombuffer(pickle.dumps(value), np.uint8)
-    sizes = backend.gather_from_processes(np.array(len(raw)))
-    padded = backend.gather_from_processes(np.pad(raw, (0, sizes.max() - len(raw))))
-    return [pickle.loads(each.tobytes()) for each in padded]
 
 
 def _fit(labels: Labels, scores: np.ndarray) -> bool:

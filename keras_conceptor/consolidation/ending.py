@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_conceptor import _checks, backend
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import internals, processes
 from keras_conceptor.consolidation import calibration, fullness, privacy, statistics, summarizing
 from keras_conceptor.consolidation.census import Census
 from keras_conceptor.layers import RidgeHead
@@ -92,7 +92,7 @@ def consolidate(
     size = (
         forward.batch_size(model) if batch_size is None else _checks.count("batch_size", batch_size)
     )
-    with statistics.failing_together():
+    with processes.failing_together("consolidate"):
         source = Source(model, Batch(x, y, sample_weight), size, steps)
         stream = iter(source)
         first = collections.deque(itertools.islice(stream, -(-256 // size)))

@@ -1,16 +1,15 @@
 """One pass over a task's data, which gathers statistics and changes nothing."""
 
-import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import keras
 import numpy as np
 
-from keras_conceptor import backend
 from keras_conceptor.adapters.embedding import Lookup
 from keras_conceptor.algebra.moments import Layout
+from keras_conceptor.backend import processes
 from keras_conceptor.consolidation import privacy
 from keras_conceptor.consolidation.census import Census
 from keras_conceptor.layers.ridge import RidgeSums
@@ -137,7 +136,7 @@ def gather(
     reservoir, rng, total_weight = census.inputs, census.rng, 0.0
     is_private = not all(each.is_exact for each in matrices)
 
-    with failing_together(), np.errstate(over="ignore", invalid="ignore"):
+    with processes.failing_together("consolidate"), np.errstate(over="ignore", invalid="ignore"):
         for batch in source:
             shares = cap.shares(batch) if is_private else np.ones(len(batch))
             if not shares.all():
@@ -160,14 +159,14 @@ def gather(
         ridges = [ridge.total() for ridge in ridge_sums]
 
     census.pool()
-    total_weight = float(_over_processes(np.array(total_weight)))
+    total_weight = float(processes.summed(np.array(total_weight)))
     reservoir, count, originals = census.inputs, census.inputs.seen, census.originals
     share = originals / reservoir.eligible.sum()
     by_id = {id(weight): weight for weight in observer.weights}
     names = [f"layer '{x.name}'" for x in (*(s.layer for s in observer.sites), *observer.ridges)]
     every: list[dict] = [*(each.sums for each in matrices), *ridges, squares]
     for name, totals in zip([*names, "a weight"], every, strict=True):
-        totals.update({key: _over_processes(np.asarray(value)) for key, value in totals.items()})
+        totals.update({key: processes.summed(np.asarray(value)) for key, value in totals.items()})
         if not all(np.isfinite(value).all() for value in totals.values()):
             raise ValueError(
                 f"The activations or gradients of {name} are NaN or overflow on this data. "
@@ -196,19 +195,3 @@ def _smoothed(squares: np.ndarray, weight: keras.Variable, loss_scale: float) ->
     usual = np.minimum(usual, 1e4 * squares)
     size = max(float(np.sum(np.square(np.array(weight), dtype=np.float64))), squares.size)
     return (squares + usual) / 2 + DAMPING * loss_scale / size
-
-
-def _over_processes(array: np.ndarray) -> np.ndarray:
-    return backend.gather_from_processes(array).sum(axis=0)
-
-
-@contextlib.contextmanager
-def failing_together() -> Iterator[None]:
-    """If the block fails in one process, it fails in all, and none is left waiting."""
-    try:
-        yield
-    except Exception:
-        _over_processes(np.array(1.0))
-        raise
-    if _over_processes(np.array(0.0)):
-        raise RuntimeError("`consolidate` failed in another process. The model is unchanged.")

@@ -9,12 +9,7 @@ import keras
 import numpy as np
 
 from keras_conceptor.algebra import columns, features, mixtures
-from keras_conceptor.algebra.features import (
-    LASTING_WEIGHT,
-    FeatureMixture,
-    Transport,
-    transport_weights,
-)
+from keras_conceptor.algebra.features import FeatureMixture, Transport
 from keras_conceptor.algebra.mixtures import MIN_ROWS, Examples
 from keras_conceptor.consolidation.census import Census
 from keras_conceptor.layers import RidgeHead
@@ -35,6 +30,9 @@ from keras_conceptor.state.replay_memory import SHARE_OF_BUDGET, Exemplars, Repl
 MAX_CLASSES, MAX_OUTPUTS = 2**14, 2**22
 # The most components for each class, and for all together if there are few classes.
 _PER_CLASS, _IN_ALL = 8, 64
+# What an update's own row counts, beside a sample, in the map that moves the stored features. It
+# is little, since the errors of that map stay and add up.
+_OWN_ROWS = 0.01
 _QUANTILES, _TRIAL_ROWS, _TRIAL_FLOATS = 64, 2048, 2**23
 
 
@@ -235,22 +233,20 @@ def _moves(
     outputs = keras.tree.flatten(protection.state.output_specs())
     floats = sum(math.prod(each.shape[1:]) for each in outputs)
     source = samples.Samples(protection, memory, answers.last_state(protection), floats)
-    parts = [(block.entries, False) for block in source.spare_blocks()]
-    for start in range(0, min(len(entries[0]), 2 * _TRIAL_ROWS), source.rows) if entries else ():
-        parts.append(([x[start : start + source.rows] for x in entries or ()], True))
+    parts: list[Any] = [(block.entries, block.old) for block in source.spare_blocks()]
+    for start in range(0, min(len(entries[0]), _TRIAL_ROWS), source.rows) if entries else ():
+        parts.append(([x[start : start + source.rows] for x in entries or ()], None))
     rng, by_output = np.random.default_rng(0), dict[int, list[Any]]()
     losses = live(protection, losses_of(protection, 0))
-    for part, is_real in parts:
-        old, new = (source.answer(part, weights) for weights in (source.teacher, False))
+    for part, known in parts:
+        old, new = known or source.answer(part, source.teacher), source.answer(part)
         for index, (loss, scores) in enumerate(zip(losses, new.scores, strict=True)):
             if old.inputs[index] is None or old.inputs[index].shape[:-1] != scores.shape[:-1]:
                 continue
             labels = Labels.predicted(loss, scores, np.ones(len(scores))).masked(new.masks[index])
-            old_width = len(memory.counts[index]) if memory.counts else labels.width
-            worth = transport_weights(
-                labels.classes(loss) >= old_width, LASTING_WEIGHT, memory.sample_gap
+            worth = np.full(
+                scores.shape[:-1], trust if known else max(_OWN_ROWS, memory.sample_gap)
             )
-            worth = worth if is_real else np.full_like(worth, trust)
             arrays = (old.inputs[index], new.inputs[index], worth)
             rows = rng.permutation(np.count_nonzero(labels.weights))[:_TRIAL_ROWS]
             by_output.setdefault(index, []).append([x[labels.weights > 0][rows] for x in arrays])

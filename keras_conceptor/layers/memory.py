@@ -117,8 +117,7 @@ class ConceptorMemory(TaskLayer):
         for index, site in enumerate(self.sites):
             site.progress = self.progress
             site.set_state(records.part(f"{index}_", state))
-            if self.progress.open is not None:
-                site.refresh()  # A loop of the user's own may go on at once.
+            site.resume()
 
     def get_config(self) -> dict[str, Any]:
         own = {"aperture": self.aperture, "budget_mb": self.budget_mb}

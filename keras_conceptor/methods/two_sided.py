@@ -35,7 +35,6 @@ WAKE, STIR = 0.3, 0.01
 MAX_START_COST = 0.002
 # The slope of the activation is taken over this share of the way from the old response to the new.
 _FIRST_STRETCH = 1 / 16
-_GOLDEN_ANGLE = 2.399963
 
 
 @keras.saving.register_keras_serializable("keras_conceptor")
@@ -72,7 +71,7 @@ class TwoSidedRegularizer(base.Method):
         self,
         gamma: float = 0.5,
         l2: float = 0.0,
-        num_probes: int = 32,
+        num_probes: int = 8,
         increment_regularizer: Any = None,
         *,
         replay_weight: float = 0.3,
@@ -109,10 +108,9 @@ class TwoSidedRegularizer(base.Method):
         if inputs.rank != 0:
             per_step = self.num_probes * linear.probe_factor
             rows = max(MIN_BANK, PROBES_PER_DIRECTION * inputs.factor_width)
-            steps = max(-(-rows // per_step), 2)
+            steps = -(-rows // per_step)
             for name, width in (("probe", linear.input_dim), ("response", linear.output_dim)):
                 shapes[f"{name}_bank"] = (steps, *groups, per_step, width)
-                shapes[f"{name}_mean"] = (*groups, 1, width)
         if not site.is_whole("probes"):
             shapes["variance_rest"] = (*groups, linear.input_dim, 1)
         return shapes
@@ -132,11 +130,10 @@ class TwoSidedRegularizer(base.Method):
         if "probe_bank" in shapes:
             steps, per_step = shapes["probe_bank"][0], shapes["probe_bank"][-2]
             noise = _white_noise(rng, steps * per_step, spread.factor.shape[-1])
-            probes = noise @ spread.factor.mT.astype(np.float32)
+            probes = noise @ spread.factor.mT.astype(np.float32) + mean.astype(np.float32)
             kernel, bias = np.split(site.frozen_matrix(), [site.linear.input_dim], axis=-2)
-            cache["probe_mean"] = mean
-            cache["response_mean"] = mean @ kernel + (bias if bias.size else 0)
-            for name, rows in (("probe_bank", probes), ("response_bank", probes @ kernel)):
+            responses = probes @ kernel + (bias if bias.size else 0)
+            for name, rows in (("probe_bank", probes), ("response_bank", responses)):
                 by_step = rows.reshape(*site.linear.groups, steps, per_step, -1)
                 cache[name] = np.moveaxis(by_step, -3, 0)
         return cache
@@ -151,13 +148,17 @@ class TwoSidedRegularizer(base.Method):
         cache = site.cached()
         total, old = 0.0, None
         if "probe_bank" in cache:
-            probes, old = _draw(cache, site.clock.value[1])
-            change = _change(
-                site.block.activate, old, site.respond(probes, kernel, site.linear.bias)
+            turn = backend.row(site.clock.value, 1) % cache["probe_bank"].shape[0]
+            probes, old = (
+                backend.row(cache[f"{name}_bank"], turn) for name in ("probe", "response")
             )
-            strong = ops.sum(ops.square(ops.matmul(change, cache["curvature"])))
-            rest = ops.sum(ops.square(change) * cache["curvature_rest"])
-            total = (strong + rest) / probes.shape[-2]
+            new = site.respond(probes, kernel, site.linear.bias)
+            change = new - old if site.block.is_linear else _change(site.block.activate, old, new)
+            # `G` is symmetric, so the gradient is twice that through one side of the product.
+            held, factor = ops.stop_gradient(change), cache["curvature"]
+            strong = ops.einsum("...nr,...dr->...nd", ops.matmul(held, factor), factor)
+            half = ops.sum(change * (strong + held * cache["curvature_rest"])) / probes.shape[-2]
+            total = 2 * half - ops.stop_gradient(half)
         if "variance_rest" in cache:
             total += self._diagonal_term(site, kernel, old)
         return total
@@ -190,29 +191,11 @@ def _change(activate: Callable[[Tensor], Tensor], old: Tensor, new: Tensor) -> T
     return ops.where(ops.abs(straight) > ops.abs(true), straight, true)
 
 
-def _draw(cache: dict[str, Tensor], step: Tensor) -> tuple[Tensor, Tensor]:
-    """New probes and the frozen layer's response to them, for no random numbers and no product.
-
-    Two independent Gaussians mixed by a cosine and a sine are a third, and the response before
-    the activation mixes in the same way. So a small bank yields probes that never repeat.
-    """
-    size = cache["probe_bank"].shape[0]
-    first = step % size
-    second = (first + 1 + step // size % (size - 1)) % size
-    angle = ops.cast(step % 1009, cache["probe_mean"].dtype) * _GOLDEN_ANGLE
-    cosine, sine = ops.cos(angle), ops.sin(angle)
-
-    def mixed(name: str) -> Tensor:
-        one, other = (backend.row(cache[f"{name}_bank"], turn) for turn in (first, second))
-        return cache[f"{name}_mean"] + cosine * one + sine * other
-
-    return mixed("probe"), mixed("response")
-
-
 def _white_noise(rng: np.random.Generator, count: int, dim: int) -> np.ndarray:
-    """Gaussian rows whose mean of `x xᵀ` is exactly I.
+    """Gaussian rows whose mean is exactly 0, and whose mean of `x xᵀ` is exactly I.
 
     A finite bank of probes then leaves no direction underweighted for the optimizer to exploit.
     """
     noise = rng.standard_normal((count, dim), np.float32)
+    noise -= noise.mean(axis=0)
     return noise @ np.linalg.inv(np.linalg.cholesky(noise.T @ noise / count)).T

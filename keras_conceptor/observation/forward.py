@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -21,7 +22,7 @@ from keras_conceptor.protection.protection import Protection
 from keras_conceptor.state.output_loss import OutputLoss
 
 # Batches are as large as leaves this many numbers in flight, up to the limit.
-_FLOATS_PER_BATCH, _MAX_BATCH = 2**24, 1024
+_FLOATS_PER_BATCH, _MAX_BATCH = 2**22, 1024
 
 T = TypeVar("T")
 Values = Mapping[int, np.ndarray]
@@ -143,7 +144,21 @@ def answers(
     # A head is a constant of the trace. The old one and the new one each keep their own.
     name = f"answers {bool(heads)} {bool(heads) and changes is not None}"
     key = [matrix.tobytes() for matrix in heads]
-    return Answers(*evaluate(protection, name, key, run, x, changes, size))
+    return Answers(*evaluate(protection, name, key, run, x, changes, size).arrays)
+
+
+class Results:
+    """Those of `count` rows, in parts that stay on the device until `arrays` is read."""
+
+    def __init__(self, parts: list[Any], count: int) -> None:
+        self._parts, self._count = parts, count
+
+    @functools.cached_property
+    def arrays(self) -> Any:
+        parts, self._parts = backend.to_host(self._parts), []
+        return batches.each(
+            lambda *each: np.concatenate(list(map(np.atleast_1d, each)))[: self._count], *parts
+        )
 
 
 def evaluate(
@@ -154,7 +169,7 @@ def evaluate(
     x: Any,
     changes: Values | None = None,
     size: int | None = None,
-) -> Any:
+) -> Results:
     """Applies `run`, which calls the model, batch by batch. No variable is written."""
     model = protection.model
     weights, metrics = state_of(model), model.metrics
@@ -173,9 +188,7 @@ def evaluate(
     for start in range(0, count, size):
         rows = batches.each(lambda a, start=start: a[start : start + size], x)
         parts.append(function(values, filled_up(rows, size)))
-    return batches.each(
-        lambda *arrays: np.concatenate(list(map(np.atleast_1d, arrays)))[:count], *parts
-    )
+    return Results(parts, count)
 
 
 def state_of(model: keras.Model) -> list[keras.Variable]:

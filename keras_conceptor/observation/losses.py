@@ -154,7 +154,9 @@ def _value(loss: Any, labels: np.ndarray, y: np.ndarray) -> float:
     """The loss of a batch; NaN if it refuses the labels, which it may do in any way at all."""
     with contextlib.suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        values = loss(*(ops.convert_to_tensor(each.astype(np.float32)) for each in (labels, y)))
+        values = backend.quick(loss)(
+            *(backend.to_device(x.astype(np.float32)) for x in (labels, y))
+        )
         values = ops.convert_to_numpy(values).astype(np.float64)
         if not isinstance(loss, keras.Loss):
             return float(values.mean())

@@ -85,12 +85,14 @@ class Observer:
             size = self.model.inputs[0].shape[0] or size
         weights = [(w.T * shares).T.astype(np.float32) for w in self._weights(batch)]
         weights = [np.pad(w, [(0, size - len(w))] + [(0, 0)] * (w.ndim - 1)) for w in weights]
-        gradients, (inputs, outputs, *by_example) = self.function(
-            forward.values_of(self.weights),
-            forward.filled_up(batch.x, size),
-            weights,
-            np.array([seed, 0], np.int32),
-            np.array(mock, np.float32),
+        gradients, (inputs, outputs, *by_example) = backend.to_host(
+            self.function(
+                forward.values_of(self.weights),
+                forward.filled_up(batch.x, size),
+                weights,
+                np.array([seed, 0], np.int32),
+                np.array(mock, np.float32),
+            )
         )
 
         uses: list[list[Any]] = [[] for _ in self.sites]

@@ -7,7 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor.observation.batches import Batch
+from keras_conceptor.backend import processes
+from keras_conceptor.observation.batches import Batch, each
 
 
 class Reservoir:
@@ -18,10 +19,18 @@ class Reservoir:
 
     Args:
         rows, floats: The most that the sample holds.
+        by_group: The rows that it makes room for once group 0 has come, and for each other group.
     """
 
-    def __init__(self, rng: np.random.Generator, rows: int, floats: int = 2**25) -> None:
+    def __init__(
+        self,
+        rng: np.random.Generator,
+        rows: int,
+        floats: int = 2**25,
+        by_group: tuple[int, int] | None = None,
+    ) -> None:
         self.rng, self.rows, self.floats = rng, rows, floats
+        self.by_group = by_group or (rows, rows)
         #: Rows, with the group, the key and the index in `shapes` of each.
         self.parts: list[tuple[Batch, np.ndarray, np.ndarray, np.ndarray]] = []
         self.shapes: dict[tuple[tuple[int, ...], ...], int] = {}
@@ -32,6 +41,12 @@ class Reservoir:
     @property
     def seen(self) -> int:
         return int(self.passed.sum())
+
+    @property
+    def room(self) -> int:
+        first, other = self.by_group
+        wanted = first * self.passed[:1].any() + other * np.count_nonzero(self.passed[1:])
+        return min(int(wanted), self.rows)
 
     def add(
         self,
@@ -45,7 +60,7 @@ class Reservoir:
         Args:
             groups: A number from 0 for each row.
             eligible: Which rows may be taken. The rest of their group stand for the others.
-            convert: Turns inputs into what is kept.
+            convert: Turns inputs into what is kept, which may stay on the device until it is read.
         """
         groups = np.zeros(len(batch), np.int64) if groups is None else groups
         eligible = np.ones(len(batch), bool) if eligible is None else eligible
@@ -62,8 +77,16 @@ class Reservoir:
             self.parts.append((batch, groups[taken], keys[taken], np.full(len(taken), form)))
             size = sum(map(math.prod, batch.shapes))
             self.rows = min(self.rows, max(self.floats // size, 8))
-        if self.held > 1.5 * self.rows:
+        if self.held > 1.5 * self.room:
             self.sample()
+
+    def pooled(self) -> "Reservoir":
+        """A sample of the data of all processes, the same in each. Alone, it is this one."""
+        self._fetch()
+        first, *others = processes.of_all(self)
+        for other in others:
+            first.absorb(other)
+        return first
 
     def absorb(self, other: "Reservoir") -> None:
         """Becomes a sample of the other's data too."""
@@ -83,15 +106,16 @@ class Reservoir:
 
         Sequences of several lengths are padded with zeros at the end.
         """
+        self._fetch()
         batches, *numbers = zip(*self.parts, strict=True)
         groups, keys, forms = map(np.concatenate, numbers)
         order = np.lexsort((keys, groups))
         ranks = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
         order = order[np.lexsort((keys[order], ranks))]
-        kept, dropped = order[: self.rows], order[self.rows :]
+        kept, dropped = order[: self.room], order[self.room :]
         np.minimum.at(self.bars, groups[dropped], keys[dropped])
         kept = kept[np.argsort(keys[kept] / self.bars[groups[kept]])]
-        shapes = [np.max(each, axis=0) for each in zip(*(x.shapes for x in batches), strict=True)]
+        shapes = [np.max(sizes, axis=0) for sizes in zip(*(x.shapes for x in batches), strict=True)]
         batch = Batch.join([_resized(x, shapes) for x in batches])
         # Rows can be large, so there are at most two copies of them at a time.
         self.parts, batches = [(batch, groups, keys, forms)], ()
@@ -108,6 +132,10 @@ class Reservoir:
             (_resized(batch[forms == form], shapes[form]), stands_for[forms == form])
             for form in np.unique(forms)
         ]
+
+    def _fetch(self) -> None:
+        for batch, *_ in self.parts:
+            batch.x = each(np.asarray, batch.x)
 
     def _make_room_for(self, groups: int) -> None:
         if (missing := groups - len(self.bars)) > 0:

@@ -62,12 +62,13 @@ class Trunk:
             record.append(ops.cast(keras.tree.flatten(output)[0], "float32"))
             return output
 
-        with intercept(self.last.operation, "call", noted):
+        layer = self.last.operation
+        with intercept(layer, "call", noted), internals.without_remat(layer):
             yield
 
     def features(
         self, protection: Protection, x: Any, weights: forward.Values | None
-    ) -> np.ndarray:
+    ) -> forward.Results:
         def run(x: Any) -> Tensor:
             record: list[Tensor] = []
             with self.noting(record):
@@ -91,23 +92,34 @@ class Trunk:
 
 
 class FeatureCache:
-    """A trunk's features of rows that come round again in every epoch."""
+    """A trunk's features of rows that come round again in every epoch. It never waits for them."""
 
     def __init__(self, protection: Protection, trunk: Trunk, weights: forward.Values) -> None:
         self.protection, self.trunk, self.weights = protection, trunk, weights
-        self.known: dict[int, np.ndarray] = {}
+        self.known: dict[int, tuple[forward.Results, int]] = {}
 
-    def __call__(self, x: Any) -> list[np.ndarray]:
-        x = batches.shaped(self.trunk.model, x)
+    def __call__(self, x: Any) -> list[_Features]:
+        x, output = batches.shaped(self.trunk.model, x), self.trunk.last.outputs[0]
         keys = row_hashes(batches.arrays(x))
-        by_row = dict(zip(keys, map(self.known.get, keys), strict=True))
-        if missing := [index for index, key in enumerate(keys) if by_row[key] is None]:
+        by_row = {key: self.known[key] for key in keys if key in self.known}
+        if missing := [index for index, key in enumerate(keys) if key not in by_row]:
             part = batches.each(lambda each: each[missing], x)
             new = self.trunk.features(self.protection, part, self.weights)
-            by_row |= (fresh := {keys[index]: row for index, row in zip(missing, new, strict=True)})
-            if len(self.known) * new[0].size < _CACHED_FLOATS:
+            by_row |= (fresh := {keys[index]: (new, row) for row, index in enumerate(missing)})
+            if len(self.known) * _size(output) < _CACHED_FLOATS:
                 self.known |= fresh
-        return [np.array([by_row[key] for key in keys])]
+        return [_Features([by_row[key] for key in keys], (len(keys), *output.shape[1:]))]
+
+
+@dataclass(frozen=True)
+class _Features:
+    """Rows of results, which are fetched when NumPy takes this for an array."""
+
+    rows: list[tuple[forward.Results, int]]
+    shape: tuple[int, ...]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array([results.arrays[row] for results, row in self.rows], dtype)
 
 
 def _size(tensor: keras.KerasTensor) -> float:

@@ -132,13 +132,14 @@ class Manifest:
             protection.commit(self.state)
             for site, arrays in zip(sites, self.site_arrays, strict=True):
                 site.set_state(arrays)
-                if protection.progress.open is not None:
-                    site.refresh()
         if self.frozen_layers is None and protection.progress.finished:
             freezing.freeze_unguarded(model, self.free_layers)
         for seed, value in zip(internals.seed_states(model), self.seeds, strict=False):
             seed.assign(np.array(value, np.int64).astype(seed.dtype))
         protection.follow()
+        with backend.variable_scope(model):
+            for site in sites:
+                site.resume()
         for optimizer, rates in zip(optimizers.leaves(model), self.rates, strict=False):
             optimizers.rates(optimizer).clear()
             optimizers.rates(optimizer).update(rates)

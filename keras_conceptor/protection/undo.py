@@ -76,14 +76,15 @@ class Checkpoint:
         return cls(protection, values, protection.state, parts)
 
     @classmethod
-    def before_loop(cls, protection: Protection, trains: bool) -> Self:
+    def before_loop(cls, protection: Protection, trains: bool, is_one_batch: bool) -> Self:
         """A JAX loop gives its arrays away to each step, so an error can leave the model none."""
         model = protection.model
         variables = [*optimizers.rate_variables(model), *_trained(model)] if trains else []
         if keras.backend.backend() == "jax":
             variables += model.variables
             variables += [x for each in optimizers.of(model) if trains for x in each.variables]
-        return cls(protection, _copies(variables), restarts=trains)
+        copy = backend.copy if is_one_batch else backend.set_aside
+        return cls(protection, _copies(variables, copy), restarts=trains)
 
     @classmethod
     def at_last_consolidate(cls, protection: Protection) -> Self:
@@ -197,9 +198,11 @@ def _lost(model: keras.Model) -> list[keras.Variable]:
     return [each for each in variables if internals.is_lost(each)]
 
 
-def _copies(variables: Iterable[keras.Variable]) -> Values:
+def _copies(
+    variables: Iterable[keras.Variable], copy: Callable[[Tensor], Tensor] = backend.set_aside
+) -> Values:
     unique = {id(each): each for each in variables}
-    return {key: (x, backend.copy(ops.convert_to_tensor(x))) for key, x in unique.items()}
+    return {key: (x, copy(ops.convert_to_tensor(x))) for key, x in unique.items()}
 
 
 def _assign(variable: keras.Variable, value: Tensor) -> None:

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_conceptor import backend
 from keras_conceptor.adapters import wrappers
 from keras_conceptor.adapters.taps import noting_inputs
 from keras_conceptor.backend import internals
@@ -14,6 +15,7 @@ from keras_conceptor.backend.interception import all_of
 from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.observation import curvature, forward, heads
 from keras_conceptor.observation.trunk import Trunk
+from keras_conceptor.protection import freezing, structure
 from keras_conceptor.protection.outputs import last_layers, live, losses_of
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay import encoding
@@ -54,12 +56,36 @@ def run(protection: Protection, entries: list[Tensor], training: bool = False) -
 
 
 def last_state(protection: Protection) -> dict[int, Tensor]:
-    """By `id`, copies of all that a call reads, as it was at the last `consolidate`."""
+    """By `id`, copies of what a call reads, as it was at the last `consolidate`.
+
+    Weights that have not changed and cannot, such as a frozen backbone's, are left out.
+    """
     last = {id(weight): value for weight, value in protection.last_values()}
+    held = freezing.held_weights(protection.model)
+    same = {id(x) for x in held if id(x) in last and np.array_equal(last[id(x)], x)}
     return {
-        id(each): ops.convert_to_tensor(np.array(last.get(id(each), each)), each.dtype)
+        id(each): backend.to_device(np.array(last.get(id(each), each), each.dtype))
         for each in forward.state_of(protection.model)
+        if id(each) not in same
     }
+
+
+def of_frozen_parts(protection: Protection, x: Any, features: Tensor | None) -> list[Tensor]:
+    """Within a step, the scores that the model gave at the last `consolidate`.
+
+    Args:
+        features: Those of `x`, if the model has a frozen trunk, which then need not run again.
+    """
+    model, trunk = protection.model, Trunk.of(protection)
+    values = {id(each): each.value for each in forward.state_of(model)}
+    for site in structure.sites_of(model):
+        values |= {id(each): ops.zeros_like(each.value) for each in site.guarded}  # LoRA's.
+        values |= {id(weight): frozen.value for weight, frozen in site.pairs}
+    scope = keras.StatelessScope([(each, values[id(each)]) for each in forward.state_of(model)])
+    with scope, wrappers.in_view(model), forward.uncounted(model.metrics):
+        outputs = trunk.finish(features, False) if trunk else model(x, training=False)
+    pairs = zip(losses_of(protection, 0), keras.tree.flatten(outputs), strict=True)
+    return [curvature.scores(*pair) for pair in live(protection, list(pairs))]
 
 
 def find(
@@ -83,8 +109,8 @@ def find(
         bool(Trunk.of(protection)),
     )
     changes = last_state(protection) if last is True else last or None
-    arrays = forward.evaluate(protection, "entries", key, function, entries, changes, size)
-    return Scores(*arrays)
+    results = forward.evaluate(protection, "entries", key, function, entries, changes, size)
+    return Scores(*results.arrays)
 
 
 def of_head(

@@ -42,7 +42,7 @@ def lookups(model: keras.Model) -> list[keras.Layer]:
 def entries(model: keras.Model, x: Any) -> list[np.ndarray] | None:
     """`None` for text that no lookup layer reads, or that one reads twice."""
     if (protection := Protection.peek(model)) and (trunk := Trunk.of(protection)):
-        return [trunk.features(protection, x, None)]
+        return [trunk.features(protection, x, None).arrays]
     inputs = [each for each in keras.tree.flatten(x) if each is not None]
     plain = [each for each in inputs if each.dtype != object]
     if len(plain) == len(inputs):

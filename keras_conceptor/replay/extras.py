@@ -13,10 +13,10 @@ class UnmarkedClasses(NamedTuple):
     background: Tensor
 
 
-class UnmarkedTargets(NamedTuple):
-    """By position, the old model's probabilities for those classes, and what it counts for them."""
+class OldAnswers(NamedTuple):
+    """By position, the old model's scores, and what they count as targets of unmarked classes."""
 
-    targets: Tensor
+    scores: Tensor
     weights: Tensor
 
 
@@ -36,11 +36,10 @@ class OutputTerms(NamedTuple):
 
 
 class Replayed(NamedTuple):
-    """Samples like the old inputs, their targets, and what is the same for all steps."""
+    """Samples like the old inputs, and their targets."""
 
     entries: list[Tensor]
     targets: list[Tensor]
-    fixed: list[Tensor]
 
 
 class Extras(NamedTuple):
@@ -48,22 +47,25 @@ class Extras(NamedTuple):
 
     Attributes:
         penalty_weight, new_weight, replay_weight: What the three parts of the objective count.
+        finished_heads: Under `TaskHeads`, their matrices side by side.
     """
 
     penalty_weight: Tensor
     new_weight: Tensor
     replay_weight: Tensor
     outputs: list[OutputTerms]
-    replayed: Replayed | tuple[()]
-
-
-#: For each output, what has a row for each example, and so is split among devices as the batch is.
-ByRow = list[UnmarkedTargets | tuple[()]]
+    finished_heads: Tensor | tuple[()]
 
 
 class FedBatch(NamedTuple):
-    """What `train_step` is given in a later task. `data` is the batch as Keras made it."""
+    """What `train_step` is given in a later task. All but the extras is split among the devices.
+
+    Attributes:
+        data: The batch as Keras made it.
+        by_row: For each output that can have unmarked classes, `OldAnswers.weights`.
+    """
 
     data: Any
     extras: Extras
-    by_row: ByRow
+    by_row: list[Tensor | tuple[()]]
+    replayed: Replayed | tuple[()]

@@ -6,23 +6,22 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 from keras import ops
-from scipy import optimize
 
 from keras_conceptor import backend
-from keras_conceptor.algebra import features
+from keras_conceptor.algebra import features, lbfgs
 from keras_conceptor.backend import internals
 from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.observation import forward, heads, losses
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay import terms
-from keras_conceptor.replay.extras import UnmarkedClasses, UnmarkedTargets
+from keras_conceptor.replay.extras import OldAnswers, UnmarkedClasses
 from keras_conceptor.state import guard
 from keras_conceptor.state.output_loss import OutputLoss
 
 #: The pull towards the trained weights: the loss that half of a mean squared change of the scores
 #: costs. It keeps the layer from fitting the noise of a few thousand rows.
 PULL = 0.005
-_STEPS = 40
+_STEPS, _TOLERANCE = 20, 1e-7
 # Keras clips probabilities near here, which would leave a badly wrong row no gradient.
 _CLIP = 12.0
 
@@ -48,7 +47,7 @@ class NewRows(NamedTuple):
     labels: np.ndarray
     dense: np.ndarray
     weights: np.ndarray
-    unmarked: tuple[UnmarkedClasses, UnmarkedTargets] | None
+    unmarked: tuple[UnmarkedClasses, OldAnswers] | None
     loss: Callable[..., Tensor] | None
 
 
@@ -94,24 +93,21 @@ def solve(
     rows = keras.tree.map_structure(_tensor, arrays)
     gradient = _gradient(protection, layer, head, loss, new, total, size)
 
-    def change(flat: np.ndarray) -> np.ndarray:
-        return flat.reshape(basis.shape[1], -1) * strides
+    basis, strides, pull = (np.asarray(each, np.float32) for each in (basis, strides, pull))
 
-    def evaluate(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        step = change(flat)
+    def evaluate(point: np.ndarray) -> tuple[float, np.ndarray]:
+        step = point * strides
         gradients, value = gradient((start + basis @ step).astype(np.float32), rows)
         slope = (basis.T @ gradients["matrix"] + pull * step) * strides
-        return float(value) + np.sum(pull * step**2) / 2, slope.ravel()
+        return float(value) + float(np.vdot(pull * step, step)) / 2, slope
 
-    first = np.zeros(basis.shape[1] * start.shape[1])
-    options = {"maxiter": _STEPS, "maxfun": 2 * _STEPS, "ftol": 1e-6, "gtol": 0, "maxcor": 6}
-    best = optimize.minimize(evaluate, first, jac=True, method="L-BFGS-B", options=options)
-    return start + basis @ change(best.x) if np.isfinite(best.fun) else start
+    first = np.zeros((basis.shape[1], start.shape[1]), np.float32)
+    return start + basis @ (strides * lbfgs.minimize(evaluate, first, _STEPS, _TOLERANCE))
 
 
 def _size(head: heads.Head, loss: OutputLoss, new: NewRows, matrix: np.ndarray) -> float | None:
     """The loss's scale, without its reduction and its weight among the outputs."""
-    scores = ops.convert_to_tensor(head.scores(new.features[:64], matrix))
+    scores = backend.to_device(head.scores(new.features[:64], matrix))
     outputs = ops.convert_to_numpy(terms.as_output(loss, scores, 2))
     factor = losses.size_on_rows(new.loss, loss, new.labels[:64], outputs)
     return factor and factor * loss.scale / loss.factor
@@ -133,7 +129,7 @@ def _basis(parts: list[OldRows | NewRows], has_bias: bool, shrinkage: float) -> 
 def _tensor(array: np.ndarray | None) -> Tensor:
     if array is None:
         return None
-    return ops.convert_to_tensor(array.astype(np.float32 if array.dtype.kind == "f" else np.int32))
+    return backend.to_device(array.astype(np.float32 if array.dtype.kind == "f" else np.int32))
 
 
 def _gradient(
@@ -157,7 +153,7 @@ def _gradient(
             return gain * head.activation(linear) + offset
 
         (old, new), value = rows, 0.0
-        rise = terms.divergence(loss, now := scores(old), old.targets, old.among)
+        rise = terms.error(loss, now := scores(old), old.targets, old.among)
         if new is not None:
             value += ops.sum(new.weights * _new_loss(loss, own, size, scores(new), new))
             if not loss.of_classes:
@@ -177,7 +173,7 @@ def _gradient(
     )
     anchor = heads.matrix_of(layer, {id(x.variable): x.frozen for x in guards}).astype(np.float32)
     numbers = np.array([head.gain, head.offset, size, total], np.float32)
-    return lambda matrix, rows: function(matrix, rows, numbers, anchor)
+    return lambda matrix, rows: backend.to_host(function(matrix, rows, numbers, anchor))
 
 
 def _regularizers(guarded: guard.Guard) -> list[keras.Regularizer]:

@@ -14,15 +14,17 @@ from keras_conceptor.protection import structure
 from keras_conceptor.protection.outputs import live, losses_of, old_widths
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay import answers, encoding, terms
-from keras_conceptor.replay.extras import OutputTerms, Replayed
+from keras_conceptor.replay.extras import Extras, Replayed
 from keras_conceptor.state.output_loss import OutputLoss
 from keras_conceptor.state.replay_memory import SPREAD, ReplayMemory
 
 #: Under one softmax, the share of a target that is the sample's label. The rest is the old
 #: model's answer, whose errors would add up over many updates.
 LABEL_SHARE = 0.5
-# The rows and the numbers of one block. Blocks that are small enough to keep come round again.
-_BLOCK_ROWS, _BLOCK_FLOATS, _BLOCKS, _KEPT_FLOATS = 1024, 2**21, 32, 2**25
+# The rows and the numbers of one block, and the blocks of a bank, which is prepared ahead.
+_BLOCK_ROWS, _BLOCK_FLOATS, _BLOCKS = 1024, 2**21, 16
+# A bank of this many rows comes round again. A smaller one is followed by a new one.
+_ENOUGH_TO_REPEAT = 4096
 _SPARE_ROWS, _SPARE_BLOCKS = 2048, 8
 
 
@@ -46,7 +48,6 @@ class Samples:
         shapes = [code["shape"] for code in memory.codes] or _input_shapes(protection)
         floats += sum(map(math.prod, shapes))
         self.rows = int(np.clip(2 ** int(np.log2(max(_BLOCK_FLOATS / floats, 1))), 8, _BLOCK_ROWS))
-        self.repeats = _BLOCKS * self.rows * floats <= _KEPT_FLOATS
 
     def block(self, index: int, spread: float = SPREAD) -> SampleBlock:
         memory, parts = self.memory, []
@@ -84,14 +85,15 @@ class SharedHead:
     def __init__(self, protection: Protection) -> None:
         self.losses = live(protection, losses_of(protection, 0))
         self.old_widths = old_widths(protection)
-        self.key, self.fixed = ("shared", tuple(self.losses)), list[np.ndarray]()
+        self.key = ("shared", tuple(self.losses))
+        self.finished_heads = ()
 
     def targets(self, block: SampleBlock) -> list[np.ndarray]:
         labels = [block.marks[:, 1], *[None] * len(self.losses)]
         return list(map(targets_of, self.losses, block.old.scores, self.old_widths, labels))
 
-    def loss(self, now: answers.Scores, replayed: Replayed, outputs: list[OutputTerms]) -> Tensor:
-        total, scale = 0.0, sum(loss.scale for loss in self.losses)
+    def loss(self, now: answers.Scores, replayed: Replayed, extras: Extras) -> Tensor:
+        total, scale, outputs = 0.0, sum(loss.scale for loss in self.losses), extras.outputs
         for index, loss in enumerate(self.losses):
             scores, among = now.scores[index] + outputs[index].shift, outputs[index].among
             divergence = terms.divergence(loss, scores, replayed.targets[index], among)
@@ -114,14 +116,14 @@ class TaskHeadsReplay:
         matrix = np.hstack([m / x.spread for m, x in zip(matrices, losses, strict=True)])
         # Room for heads to come, so that few tasks need a new trace.
         spare = 2 ** int(np.ceil(np.log2(max(sum(widths), 4 * widths[0])))) - sum(widths)
-        self.fixed = [np.pad(matrix, ((0, 0), (0, spare))).astype(np.float32)]
+        self.finished_heads = np.pad(matrix, ((0, 0), (0, spare))).astype(np.float32)
         self.owners = np.repeat([*self.tasks, -1], [*widths, spare])
         self.families = sorted({loss.family for loss in losses})
         self.family = np.array([self.families.index(loss.family) for loss in losses])
         self.key = ("heads", tuple(self.families))
 
     def targets(self, block: SampleBlock) -> list[np.ndarray]:
-        tasks, (matrix,) = block.marks[:, 0], self.fixed
+        tasks, matrix = block.marks[:, 0], self.finished_heads
         scores = block.old.features @ matrix[:-1] + matrix[-1]
         among = (tasks[:, None] == self.owners).reshape(len(tasks), *[1] * (scores.ndim - 2), -1)
         family = self.family[np.searchsorted(self.tasks, tasks)]
@@ -132,8 +134,9 @@ class TaskHeadsReplay:
             targets[rows] = targets_of(loss, own, scores.shape[-1], None)
         return [targets, among.astype(np.float32), family.astype(np.float32)]
 
-    def loss(self, now: answers.Scores, replayed: Replayed, outputs: list[OutputTerms]) -> Tensor:
-        (targets, among, family), (matrix,) = replayed.targets, replayed.fixed
+    def loss(self, now: answers.Scores, replayed: Replayed, extras: Extras) -> Tensor:
+        targets, among, family = replayed.targets
+        matrix: Tensor = extras.finished_heads
         scores, total = ops.matmul(now.features, matrix[:-1]) + matrix[-1], 0.0
         for index, name in enumerate(self.families):
             own = ops.reshape(ops.equal(family, index), (-1, *[1] * (len(scores.shape) - 2)))
@@ -143,11 +146,15 @@ class TaskHeadsReplay:
 
 
 class Stream:
-    """A slice of samples and their targets for each step."""
+    """A slice of samples and their targets for each step, which the devices can share equally."""
 
-    def __init__(self, samples: Samples, kind: SharedHead | TaskHeadsReplay, size: int) -> None:
-        self.samples, self.kind, self.size = samples, kind, min(size, samples.rows)
-        self._ready: dict[int, tuple[list[np.ndarray], list[np.ndarray]]] = {}
+    def __init__(
+        self, samples: Samples, kind: SharedHead | TaskHeadsReplay, size: int, devices: int
+    ) -> None:
+        self.samples, self.kind = samples, kind
+        self.size = max(min(size, samples.rows) // devices, 1) * devices
+        self._steps = max(samples.rows // self.size, 1)
+        self._bank: dict[int, Replayed] = {}
         memory = samples.memory
         kept = np.zeros(0) if memory.kept is None else memory.kept.marks[:, 1]
         self._labels = np.unique([*(each.label for each in memory.components), *kept]).astype(int)
@@ -158,16 +165,27 @@ class Stream:
             return np.ones(width)
         return np.bincount(self._labels, minlength=width) > 0
 
-    def __getitem__(self, step: int) -> Replayed:
-        index, place = divmod(step, self.samples.rows // self.size)
-        index = index % _BLOCKS if self.samples.repeats else index
-        if index not in self._ready:
-            block = self.samples.block(index)
-            self._ready = self._ready if self.samples.repeats else {}
-            self._ready[index] = block.entries, self.kind.targets(block)
-        rows = slice(place * self.size, (place + 1) * self.size)
-        entries, targets = ([each[rows] for each in part] for part in self._ready[index])
-        return Replayed(entries, targets, self.kind.fixed)
+    def at(self, step: int, last_step: float) -> Replayed:
+        """If they are not ready, it prepares those up to the last step too, as far as they fit."""
+        index, place = divmod(step, self._steps)
+        if self._place(index) not in self._bank:
+            count = min(max(last_step - step + place, 0) / self._steps + 1, _BLOCKS)
+            ahead = [self._place(index + offset) for offset in range(int(count))]
+            self._bank = self._bank if self._repeats else {}
+            self._bank |= {each: self._drawn(each) for each in ahead if each not in self._bank}
+        rows = np.arange(place * self.size, (place + 1) * self.size) % self.samples.rows
+        return Replayed(*([x[rows] for x in part] for part in self._bank[self._place(index)]))
+
+    @property
+    def _repeats(self) -> bool:
+        return _BLOCKS * self.samples.rows >= _ENOUGH_TO_REPEAT
+
+    def _place(self, index: int) -> int:
+        return index % _BLOCKS if self._repeats else index
+
+    def _drawn(self, index: int) -> Replayed:
+        block = self.samples.block(index)
+        return Replayed(block.entries, self.kind.targets(block))
 
 
 def _input_shapes(protection: Protection) -> list[tuple[int, ...]]:

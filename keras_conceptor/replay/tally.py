@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from keras_conceptor.algebra.mixtures import row_hashes
+from keras_conceptor.observation.batches import Batch, arrays
 from keras_conceptor.observation.labels import Labels
 from keras_conceptor.state.output_loss import OutputLoss
 
@@ -16,8 +17,6 @@ from keras_conceptor.state.output_loss import OutputLoss
 #: Near 1, the rows were picked for those labels; lower, they bring their own negatives. Old data
 #: may have had the labels too, unmarked, so even then it counts only this much.
 NEGATIVES_POWER, NEGATIVES_WEIGHT = 4.0, 0.25
-#: It takes this many labels of old classes to halve the trust in the old model's answers.
-PRIOR_LABELS = 100
 
 
 @dataclasses.dataclass
@@ -25,52 +24,44 @@ class Count:
     """Weighted sums over the positions of one output.
 
     Attributes:
-        sums: By class. An unmarked class has what the old model said of it.
-        marked: The same from the labels alone.
-        squares: For real numbers, the sums of their squares.
-        hits, claims: By class, the old model's probability times the label, and times itself.
+        marked: Of the labels, by class.
+        squares: For real numbers, of their squares.
+        total: Of all positions.
         novel: Of the positions that have a class which the last `consolidate` did not.
     """
 
-    sums: np.ndarray
     marked: np.ndarray
     squares: np.ndarray
-    hits: np.ndarray
-    claims: np.ndarray
-    total: float = 0.0
-    novel: float = 0.0
+    total: float
+    novel: float
 
     @classmethod
     def resumed(cls, saved: dict[str, Any], width: int) -> Count:
-        keys = ("sums", "marked", "squares", "hits", "claims")
-        return cls(**{**saved, **{key: padded(saved.get(key, ()), width) for key in keys}})
+        marked, squares = (padded(saved.get(key, ()), width) for key in ("marked", "squares"))
+        return cls(marked, squares, saved.get("total", 0.0), saved.get("novel", 0.0))
 
-    def add(self, labels: Labels, old_width: int) -> None:
-        sums = labels.sums()
-        self.sums, self.marked = self.sums + sums, self.marked + sums
-        self.total += float(labels.weights.sum(dtype=np.float64))
-        if not labels.is_sparse:
-            self.squares += Labels(labels.values**2, labels.weights, labels.width).sums()
-            self.novel += float(
-                np.sum(labels.weights * np.any(labels.values[..., old_width:] > 0.5, -1))
-            )
+    def sums_of(self, labels: Labels | None, old_width: int) -> np.ndarray:
+        """Of one batch, as one vector for `add`, which processes can add up first."""
+        width = len(self.marked)
+        sums = np.zeros(2 * width + 2)
+        if labels is not None:
+            sums[:width], sums[-2] = labels.sums(), labels.weights.sum(dtype=np.float64)
+        if labels is not None and not labels.is_sparse:
+            sums[width:-2] = Labels(labels.values**2, labels.weights, width).sums()
+            sums[-1] = np.sum(labels.weights * np.any(labels.values[..., old_width:] > 0.5, -1))
+        return sums
 
-    def add_answers(self, labels: Labels, probabilities: np.ndarray) -> None:
-        for sums, other in ((self.hits, labels.dense()), (self.claims, probabilities)):
-            sums += Labels(probabilities * other, labels.weights, labels.width).sums()
-
-    def reliability(self, among: np.ndarray) -> float:
-        """How right the old model is on this data, where the labels can tell: 1 if as it claims."""
-        marked = self.marked * among * (self.claims > 0)
-        precision = np.minimum(self.hits / np.maximum(self.claims, 1e-30), 1)
-        return float((marked @ precision + PRIOR_LABELS) / (marked.sum() + PRIOR_LABELS))
+    def add(self, sums: np.ndarray) -> None:
+        marked, squares = sums[:-2].reshape(2, -1)
+        self.marked, self.squares = self.marked + marked, self.squares + squares
+        self.total, self.novel = self.total + float(sums[-2]), self.novel + float(sums[-1])
 
     def to_json(self) -> dict[str, Any]:
         return {key: np.asarray(each).tolist() for key, each in vars(self).items()}
 
     @property
     def shares(self) -> np.ndarray:
-        return self.sums / (self.total or 1)
+        return self.marked / (self.total or 1)
 
     @property
     def spread(self) -> float:
@@ -80,7 +71,7 @@ class Count:
     def negatives(self, loss: OutputLoss, old_width: int) -> np.ndarray:
         """For each class, what its target on an old input counts."""
         weight = NEGATIVES_WEIGHT * (self.novel / (self.total or 1)) ** NEGATIVES_POWER
-        is_open = (np.arange(len(self.sums)) >= old_width) & (loss.family == "sigmoid")
+        is_open = (np.arange(len(self.marked)) >= old_width) & (loss.family == "sigmoid")
         return np.where(is_open, weight, 1.0)
 
 
@@ -107,9 +98,9 @@ class Tally:
     def to_json(self) -> dict[str, Any]:
         return {**vars(self), "counts": [each.to_json() for each in self.counts]}
 
-    def add_rows(self, rows: int, weight: float, cells: float) -> None:
+    def add_rows(self, rows: int, weight: float, cells: float, different: float) -> None:
         self.epoch_rows += rows
-        self.rows = max(self.rows, self.epoch_rows)
+        self.rows = max(self.rows, self.epoch_rows, different)
         self.weight, self.cells = self.weight + weight, self.cells + cells
 
     @property
@@ -134,15 +125,15 @@ class DifferentRows:
         self.count = self.covering = self._batches_seen = self._rows_seen = 0
         self._known: set[int] = set()
 
-    def add(self, arrays: list[np.ndarray]) -> None:
+    def add(self, batch: Batch) -> None:
         if self._batches_seen >= self.batches:
             return
-        fresh = set(row_hashes(arrays)) - self._known
+        fresh = set(row_hashes(arrays(batch.parts))) - self._known
         if len(self._known) < self.MOST:
             self._known |= fresh
         self.count += len(fresh)
         self._batches_seen += 1
-        self._rows_seen += len(arrays[0])
+        self._rows_seen += len(batch)
         self.covering = round(self.count * self._batches_seen / max(self._rows_seen, 1))
 
 
@@ -191,4 +182,4 @@ def novelty(outputs: list[tuple[np.ndarray, np.ndarray]]) -> float:
 
 
 def padded(values: Any, width: int) -> np.ndarray:
-    return np.pad(np.asarray(values, np.float64)[:width], (0, max(width - len(values), 0)))
+    return np.concatenate([values[:width], np.zeros(max(width - len(values), 0))])

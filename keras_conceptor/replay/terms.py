@@ -4,11 +4,14 @@ import keras
 from keras import ops
 
 from keras_conceptor.backend.internals import Tensor
-from keras_conceptor.replay.extras import UnmarkedClasses, UnmarkedTargets
+from keras_conceptor.replay.extras import OldAnswers, UnmarkedClasses
 from keras_conceptor.state.output_loss import OutputLoss
 
 #: A logit this far below the others takes no part in a softmax, and a sigmoid of it is off.
 OUT = -30.0
+#: Where the label is the background, the old model's probability of an unmarked class is raised to
+#: this power. Its unsure answers on new data are mostly wrong.
+SURENESS = 3
 
 
 def divergence(loss: OutputLoss, scores: Tensor, targets: Tensor, among: Tensor = 1.0) -> Tensor:
@@ -18,16 +21,21 @@ def divergence(loss: OutputLoss, scores: Tensor, targets: Tensor, among: Tensor 
         targets: Probabilities, or real numbers.
         among: What each class counts. Under a softmax it is 0 or 1.
     """
-    among = ops.ones_like(scores) * among
+    cost, least = error(loss, scores, targets, among), _entropy_part(targets)
     if loss.family == "softmax":
-        logs = ops.log_softmax(ops.where(among > 0, scores, -1e4))
-        return ops.sum(_entropy_part(targets) - targets * logs, axis=-1)
+        return cost + ops.sum(least, axis=-1)
     if loss.family == "sigmoid":
-        each = ops.softplus(scores) - targets * scores
-        each += _entropy_part(targets) + _entropy_part(1 - targets)
-    else:
-        each = ops.square((scores - targets) / loss.spread)
-    return ops.sum(each * among, axis=-1) / ops.maximum(ops.sum(ops.sign(among), axis=-1), 1)
+        return cost + _mean_among(least + _entropy_part(1 - targets), among)
+    return cost
+
+
+def error(loss: OutputLoss, scores: Tensor, targets: Tensor, among: Tensor) -> Tensor:
+    """The `divergence` plus the entropy of the targets, which is quicker and has its gradient."""
+    if loss.family == "softmax":
+        return -ops.sum(targets * ops.log_softmax(ops.where(among > 0, scores, -1e4)), axis=-1)
+    if loss.family == "sigmoid":
+        return _mean_among(ops.softplus(scores) - targets * scores, among)
+    return _mean_among(ops.square((scores - targets) / loss.spread), among)
 
 
 def mean(values: Tensor, mask: Tensor | None) -> Tensor:
@@ -39,7 +47,7 @@ def mean(values: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def without_unmarked(
-    loss: OutputLoss, scores: Tensor, classes: UnmarkedClasses, old: UnmarkedTargets
+    loss: OutputLoss, scores: Tensor, classes: UnmarkedClasses, old: OldAnswers
 ) -> tuple[Tensor, Tensor]:
     """Keeps labels that leave some old classes unmarked from counting against those.
 
@@ -50,7 +58,13 @@ def without_unmarked(
         The scores for the labels' loss, and the distillation loss at each position.
     """
     unmarked, background = classes
-    distilled = old.weights * divergence(loss, scores, old.targets, unmarked + background)
+    targets = ops.sigmoid(old.scores)
+    if loss.family == "softmax":
+        targets = ops.softmax(ops.where(unmarked + background > 0, old.scores, -1e4))
+        targets = unmarked * targets**SURENESS
+        targets = ops.where(targets > 1e-12, targets, 0)  # Subnormal numbers are slow.
+        targets += background * ops.relu(1 - ops.sum(targets, axis=-1, keepdims=True))
+    distilled = old.weights * divergence(loss, scores, targets, unmarked + background)
     if loss.family == "sigmoid":
         return ops.where(unmarked > 0, OUT, scores), distilled * ops.mean(unmarked)
     together = ops.logsumexp(ops.where(unmarked + background > 0, scores, -1e4), -1, keepdims=True)
@@ -75,6 +89,11 @@ def as_output(loss: OutputLoss, scores: Tensor, rank: int) -> Tensor:
         if is_softmax
         else keras.activations.sigmoid(scores)
     )
+
+
+def _mean_among(values: Tensor, among: Tensor) -> Tensor:
+    among = ops.ones_like(values) * among
+    return ops.sum(values * among, axis=-1) / ops.maximum(ops.sum(ops.sign(among), axis=-1), 1)
 
 
 def _entropy_part(p: Tensor) -> Tensor:

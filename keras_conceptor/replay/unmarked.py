@@ -7,14 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from keras_conceptor.observation.labels import Labels
-from keras_conceptor.replay import samples
-from keras_conceptor.replay.extras import UnmarkedClasses, UnmarkedTargets
+from keras_conceptor.replay.extras import UnmarkedClasses
 from keras_conceptor.replay.tally import Count
 from keras_conceptor.state.output_loss import OutputLoss
-
-#: Where the label is the background, the old model's probability of an unmarked class is raised to
-#: this power. Its unsure answers on new data are mostly wrong.
-SURENESS = 3
 
 
 @dataclass(frozen=True)
@@ -28,6 +23,7 @@ class Unmarked:
     loss: OutputLoss
     count: Count
     old_width: int
+    old_shares: np.ndarray
     background: np.ndarray
 
     @classmethod
@@ -43,38 +39,25 @@ class Unmarked:
         ):
             return None
         background = (np.arange(width) == old_shares.argmax()) & is_softmax
-        return cls(loss, count, old_width, background.astype(np.float32))
+        return cls(loss, count, old_width, old_shares, background.astype(np.float32))
 
     @property
     def classes(self) -> np.ndarray:
         """1 at each of them."""
-        return (self.count.marked == 0) * self._others
+        is_old = np.arange(len(self.background)) < self.old_width
+        return (self.count.marked == 0) * (is_old - self.background)
 
     @property
-    def _others(self) -> np.ndarray:
-        return (np.arange(len(self.background)) < self.old_width) - self.background
+    def shares(self) -> np.ndarray:
+        """Of all classes in the new data, if these are as common in it as they were in the old."""
+        hidden = self.classes * self.old_shares
+        return np.maximum(self.count.shares + hidden - self.background * hidden.sum(), 0)
 
     def by_class(self) -> UnmarkedClasses:
         return UnmarkedClasses(self.classes.astype(np.float32), self.background)
 
-    def by_position(self, labels: Labels, old: np.ndarray | None) -> UnmarkedTargets:
-        """The targets of these classes, and where they count, from the old model's scores."""
-        if old is None:
-            shape = (*labels.weights.shape, labels.width)
-            return UnmarkedTargets(np.zeros(shape, np.float32), 0 * labels.weights)
-        scores = np.where(self.classes + self.background > 0, old, np.float32(-1e4))
-        targets, weights = samples.targets_of(self.loss, scores, labels.width, None), labels.weights
-        if self.loss.family == "softmax":
-            targets = (self.count.reliability(self._others) * targets) ** SURENESS * self.classes
-            targets += (1 - targets.sum(axis=-1, keepdims=True)) * self.background
-            weights = weights * (labels.classes(self.loss) == self.background.argmax())
-        return UnmarkedTargets(targets.astype(np.float32), weights)
-
-    def add(self, labels: Labels, old: np.ndarray | None) -> UnmarkedTargets:
-        """Counts what the old model says of a batch as if it were labels. Returns `by_position`."""
-        if old is not None:
-            self.count.add_answers(labels, samples.targets_of(self.loss, old, self.old_width, None))
-        by_position = self.by_position(labels, old)
-        said = Labels(*by_position, labels.width).sums()
-        self.count.sums = self.count.sums + said - self.background * said.sum()
-        return by_position
+    def weights(self, labels: Labels) -> np.ndarray:
+        """What the old model's answer counts at each position."""
+        if self.loss.family != "softmax":
+            return labels.weights
+        return labels.weights * (labels.classes(self.loss) == self.background.argmax())

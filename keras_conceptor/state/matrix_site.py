@@ -17,7 +17,7 @@ from keras_conceptor.algebra.moments import Factored, Layout, Moment, Whole
 from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.methods import gauge
 from keras_conceptor.methods.base import Method
-from keras_conceptor.state import guard, records
+from keras_conceptor.state import records
 from keras_conceptor.state.records import Arrays
 from keras_conceptor.state.site import Site
 
@@ -139,7 +139,7 @@ class MatrixSite(Site):
                     "step cannot apply. Use `fit` of a ConceptorSequential or a ConceptorModel, "
                     "or use TwoSidedRegularizer."
                 )
-        return guard.keras_loss(self)
+        return super().keras_loss()
 
     def join(self, weights: list[Tensor], xp: Any = np) -> Tensor:
         """The kernel and the bias as one matrix, the bias in the last row."""

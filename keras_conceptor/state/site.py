@@ -8,6 +8,8 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_conceptor import backend
+from keras_conceptor.backend import internals
 from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.methods.base import Method
 from keras_conceptor.state import guard
@@ -45,6 +47,7 @@ class Site:
         self.frozen: list[keras.Variable] = []
         self.cache: dict[str, keras.Variable] = {}
         self.task_weight, self.curvature_scale, self.is_stale = 0.0, 1.0, False
+        self._is_put_off = False
         # A seed and the number of steps taken. Keras would not save a SeedGenerator.
         self.clock = self._variable("clock", np.array([seed, 0]), _COUNTER)
         #: What the penalty counts beside replay, which guards the same tasks.
@@ -67,6 +70,7 @@ class Site:
 
     @property
     def variables(self) -> list[keras.Variable]:
+        self._catch_up()
         return [self.clock, self.strength, *self.frozen, *self.cache.values()]
 
     def bind(self) -> None:
@@ -118,16 +122,35 @@ class Site:
 
     def refresh(self) -> None:
         """Derives the cache from the statistics, if they have changed."""
+        self._is_put_off = False
         self.bind()
         if self.is_stale:
             arrays = self.prepare() if self.task_weight else {}
             for name, variable in self.cache.items():
                 array = np.asarray(arrays.get(name, np.zeros(variable.shape)), variable.dtype)
                 missing = np.subtract(variable.shape, array.shape)
-                variable.assign(np.pad(array, [(0, n) for n in missing]) if any(missing) else array)
+                array = np.pad(array, [(0, n) for n in missing]) if any(missing) else array
+                variable.assign(backend.to_device(array))
             self.is_stale = False
 
+    def resume(self) -> None:
+        """After a load. If a task is open, a loop of the user's own may go on with it at once.
+
+        A model that only predicts needs no cache, so `refresh` waits until a loop asks for the
+        variables or for the penalty, unless one is under way.
+        """
+        self._is_put_off = self.progress.open is not None
+        is_asked = self.usage.managed or self.usage.by_hand
+        if self._is_put_off and (is_asked or backend.num_replicas() > 1):
+            self.refresh()
+
+    def _catch_up(self) -> None:
+        if self._is_put_off and not (self.usage.managed or internals.is_stateless()):
+            with backend.outside_trace():
+                self.refresh()
+
     def keras_loss(self) -> Tensor:
+        self._catch_up()
         return guard.keras_loss(self)
 
     def get_state(self) -> Arrays:
@@ -160,11 +183,11 @@ class Site:
         self.is_stale = True
         self.bind()
         for frozen, value in zip(self.frozen, self.centre(), strict=True):
-            frozen.assign(value.copy())
+            frozen.assign(backend.to_device(value.copy()))
 
     def _variable(self, name: str, value: np.ndarray, dtype: str | None = None) -> keras.Variable:
         return keras.Variable(
-            lambda shape, dtype: ops.convert_to_tensor(value.astype(dtype, copy=False)),
+            lambda shape, dtype: backend.to_device(value.astype(dtype, copy=False)),
             value.shape,
             dtype or self.weights[0].dtype,
             trainable=False,

@@ -6,14 +6,24 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
-import numpy as np
 from keras.callbacks import Callback
 
 from keras_conceptor.backend import internals
 from keras_conceptor.backend.interception import intercept
-from keras_conceptor.observation import batches, losses
+from keras_conceptor.observation import batches
 from keras_conceptor.protection import optimizers
 from keras_conceptor.training.run import Run
+
+# These read the logs alone. A subclass of one may do more.
+_LOG_READERS = (
+    keras.callbacks.CSVLogger,
+    keras.callbacks.History,
+    keras.callbacks.LearningRateScheduler,
+    keras.callbacks.ProgbarLogger,
+    keras.callbacks.ReduceLROnPlateau,
+    keras.callbacks.RemoteMonitor,
+    keras.callbacks.TerminateOnNaN,
+)
 
 
 def listed(callbacks: Any) -> list[Callback]:
@@ -30,18 +40,29 @@ def with_ours(run: Run, callbacks: Any, x: Any, steps_per_epoch: int | None) -> 
     ours: list[Callback] = [_Watchdog(run)]
     if run.protection.progress.finished:
         length = 0 if steps_per_epoch is None else batches.length_of(x) or math.inf
-        ours.append(_Epochs(run, length, is_watched=bool(theirs)))
+        ours.append(_Epochs(run, length, is_watched=any(map(_reads_weights, theirs))))
         if any(isinstance(getattr(each, "save_freq", None), int) for each in theirs):
             ours.append(_RefitBeforeSaving(run, theirs))
-    if not losses.has_compiled_loss(run.model):
-        ours.append(_OwnLoss(run))
     if not isinstance(callbacks, keras.callbacks.CallbackList):
         yield ours + theirs
         return
     for callback in ours:
         callback.set_model(run.model)
+        callback.set_params({})
     with intercept(callbacks, "callbacks", ours + theirs):
         yield callbacks
+
+
+def _reads_weights(callback: Callback) -> bool:
+    """Whether it may look at the model between two epochs, so that each must end in a refit."""
+    if type(callback) is keras.callbacks.EarlyStopping:
+        return callback.restore_best_weights
+    if type(callback) is keras.callbacks.TensorBoard:
+        return bool(callback.histogram_freq or callback.embeddings_freq)
+    hooks = (getattr(callback, name) for name in ("on_epoch_begin", "on_epoch_end"))
+    unused = (Callback.on_epoch_begin, Callback.on_epoch_end)
+    has_hook = any(getattr(each, "__func__", None) not in unused for each in hooks)
+    return has_hook and type(callback) not in _LOG_READERS
 
 
 class _Watchdog(Callback):
@@ -74,7 +95,10 @@ class _Epochs(Callback):
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         # Not sooner, since a backup may have been loaded.
-        self.run.open_session().different_rows.batches = self.length
+        session = self.run.open_session()
+        session.different_rows.batches = self.length
+        epochs, steps = (self.params.get(key) or math.inf for key in ("epochs", "steps"))
+        session.last_step = session.step + (epochs - epoch) * steps - 1
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         assert self.run.session is not None
@@ -109,20 +133,3 @@ class _RefitBeforeSaving(Callback):
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         if any(internals.saves_after(callback, batch) for callback in self.others):
             self.run.refit()
-
-
-class _OwnLoss(Callback):
-    """A loss that the model makes itself cannot be read, so its first value gives its scale."""
-
-    def __init__(self, run: Run) -> None:
-        super().__init__()
-        self.protection, self.has_seen = run.protection, False
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self.has_seen:
-            return
-        self.has_seen = True
-        values = [abs(float(np.mean(x))) for name, x in (logs or {}).items() if "loss" in name]
-        if values and np.isfinite(values).all():
-            scale = max(self.protection.state.own_loss_scale, *values)
-            self.protection.commit(own_loss_scale=scale)

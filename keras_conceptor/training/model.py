@@ -71,7 +71,7 @@ class Continual(Persistent):
         state, data = arguments[:-1], arguments[-1]
         batch = data if isinstance(data, FedBatch) else None  # The first task has no extras.
         x, y, weights = keras.utils.unpack_x_y_sample_weight(batch.data if batch else data)
-        with run.increments.only(state):
+        with run.increments.only(state), run.objective.noting_features():
             return run.counted(super().train_step(*state, (x, y, _StepWeights(weights, batch))))
 
     def compute_loss(
@@ -92,13 +92,13 @@ class Continual(Persistent):
         weights, batch, objective = sample_weight.sample_weight, sample_weight.batch, run.objective
         loss = new = super().compute_loss(x, y, y_pred, weights, training)
         if batch and objective.shifts:
-            shifted, distilled = objective.shifted(y_pred, batch.extras, batch.by_row)
+            shifted, distilled = objective.shifted(y_pred, batch)
             with forward.uncounted(self.metrics):
                 new = super().compute_loss(x, y, shifted, weights, training)
             new = new + ops.cast(distilled, loss.dtype)
         if batch:
             new = new * ops.cast(batch.extras.new_weight, loss.dtype)
-        penalty = objective.penalty(batch.extras if batch else None) / backend.num_replicas()
+        penalty = objective.penalty(batch) / backend.num_replicas()
         penalty = ops.cast(penalty, loss.dtype)
         return showing(loss + penalty if self._is_plain else loss, new + penalty)
 
@@ -185,6 +185,7 @@ class Continual(Persistent):
         named = {**dict(zip(_FIT_ARGUMENTS, args, strict=False)), **kwargs}
         x = self._built_on(named.get("x"), named.get("y"))
         run, theirs = Run(Protection.of(self), terms), named.get("callbacks")
+        run.from_arrays = named.get("y") is not None
         with run.undone_without_a_step():
             for callback in callbacks.listed(theirs):
                 if hasattr(callback, "open_task_of"):
@@ -202,7 +203,7 @@ class Continual(Persistent):
 
     def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         self._built_on(x, y)
-        run = Run(protection := Protection.of(self), Terms())
+        run = Run(protection := Protection.of(self), Terms(), is_one_batch=True)
         # A batch that goes on with a task changes nothing before its step, and needs no copy.
         goes_on = protection.progress.started and protection.trained is None
         with contextlib.nullcontext() if goes_on else run.undone_without_a_step():
@@ -224,7 +225,7 @@ class Continual(Persistent):
             return super().evaluate(*args, **kwargs)
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        with self._inferring():
+        with self._inferring(is_one_batch=True):
             return super().test_on_batch(*args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
@@ -237,7 +238,7 @@ class Continual(Persistent):
         return super().stateless_call(trainable_variables, *args, **kwargs)
 
     def predict_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        with self._surviving_errors():
+        with self._surviving_errors(is_one_batch=True):
             return super().predict_on_batch(*args, **kwargs)
 
     @property
@@ -267,8 +268,8 @@ class Continual(Persistent):
         with run.training(opens_task, tracker), intercept(self, "_protection_run", run):
             yield
 
-    def _surviving_errors(self) -> contextlib.AbstractContextManager[None]:
-        checkpoint = Checkpoint.before_loop(Protection.start(self), trains=False)
+    def _surviving_errors(self, is_one_batch: bool) -> contextlib.AbstractContextManager[None]:
+        checkpoint = Checkpoint.before_loop(Protection.start(self), False, is_one_batch)
         return surviving_errors(lambda: checkpoint)
 
     def _built_on(self, x: Any, y: Any) -> Any:
@@ -293,7 +294,7 @@ class Continual(Persistent):
         return self._protection_tracker() if self._logs_penalty else None
 
     @contextlib.contextmanager
-    def _inferring(self) -> Iterator[None]:
+    def _inferring(self, is_one_batch: bool = False) -> Iterator[None]:
         Protection.start(self)
         protection = Protection.of(self)
         if protection.is_fitting:
@@ -304,7 +305,7 @@ class Continual(Persistent):
                 return
             with _following:
                 protection.follow(with_optimizer=False)
-            with self._surviving_errors():
+            with self._surviving_errors(is_one_batch):
                 yield
 
 

@@ -1,17 +1,21 @@
 """What a step minimizes beside the compiled loss: the layers' penalties, replay, and the shift."""
 
+import contextlib
+from collections.abc import Iterator
+
 import keras
 from keras import ops
 
 from keras_conceptor import backend
 from keras_conceptor.backend import internals
 from keras_conceptor.backend.internals import Tensor
-from keras_conceptor.observation import curvature, forward
+from keras_conceptor.observation import batches, curvature, forward
+from keras_conceptor.observation.trunk import Trunk
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.outputs import live
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay import answers, terms
-from keras_conceptor.replay.extras import ByRow, Extras
+from keras_conceptor.replay.extras import FedBatch, OldAnswers
 from keras_conceptor.replay.plan import Plan
 
 
@@ -28,52 +32,88 @@ class Objective:
         self.sites = [x for x in structure.sites_of(protection.model) if x.carrier is not None]
         self.plan = Plan(protection) if protection.progress.finished else None
         self.key = (list(map(id, (*self.heads, *self.sites))), self.plan and self.plan.key)
+        self._features: list[Tensor] = []
 
     @property
     def shifts(self) -> bool:
         """Whether the gradient is that of the loss on `shifted` outputs."""
         return self.plan is not None and any(loss.of_classes for loss in self.plan.losses)
 
-    def penalty(self, extras: Extras | None) -> Tensor:
+    @contextlib.contextmanager
+    def noting_features(self) -> Iterator[None]:
+        """Around a step, so that a frozen trunk need not run again for the old model's answers."""
+        trunk = Trunk.of(self.protection) if self.shifts else None
+        try:
+            with trunk.noting(self._features) if trunk else contextlib.nullcontext():
+                yield
+        finally:
+            self._features.clear()
+
+    def penalty(self, batch: FedBatch | None) -> Tensor:
         """All that keeps earlier tasks: the penalty of each layer, and the loss on samples."""
         parts = [heads.penalty() for heads in self.heads]
-        if extras is None:
+        if batch is None:
             parts += [site.penalty(remembers=False) for site in self.sites]
         else:
-            parts += [site.penalty(factor=extras.penalty_weight) for site in self.sites]
-            parts.append(self._replay_loss(extras))
+            parts += [site.penalty(factor=batch.extras.penalty_weight) for site in self.sites]
+            parts.append(self._replay_loss(batch))
         total = sum((ops.convert_to_tensor(x, "float32") for x in parts), ops.zeros((), "float32"))
         if self.tracker is not None:
             self.tracker.update_state(ops.stop_gradient(total))
         return total
 
-    def shifted(self, outputs: Tensor, extras: Extras, by_row: ByRow) -> tuple[Tensor, Tensor]:
+    def shifted(self, outputs: Tensor, batch: FedBatch) -> tuple[Tensor, Tensor]:
         """The outputs as the labels' loss is to see them, and the loss on unmarked classes."""
         assert self.plan is not None
         flat, distilled = keras.tree.flatten(outputs), 0.0
         places = live(self.protection, list(range(len(flat))))
-        for place, loss, own, rows in zip(
-            places, self.plan.losses, extras.outputs, by_row, strict=True
+        old = self._old_scores(batch, [flat[place] for place in places])
+        for place, loss, own, answer in zip(
+            places, self.plan.losses, batch.extras.outputs, old, strict=True
         ):
             if not (loss.of_classes and loss.aligned):
                 continue
             output = flat[place]
             scores, mask = curvature.scores(loss, output) + own.shift, internals.mask_of(output)
-            if rows and own.classes:
-                scores, by_position = terms.without_unmarked(loss, scores, own.classes, rows)
+            if answer and own.classes:
+                scores, by_position = terms.without_unmarked(loss, scores, own.classes, answer)
                 distilled += own.loss_scale * terms.mean(by_position, mask)
             flat[place] = terms.as_output(loss, scores, len(output.shape))
             internals.set_mask(flat[place], mask)
         return keras.tree.pack_sequence_as(outputs, flat), distilled / backend.num_replicas()
 
-    def _replay_loss(self, extras: Extras) -> Tensor:
-        if not (extras.replayed and self.plan and self.plan.replay):
+    def _old_scores(self, batch: FedBatch, outputs: list[Tensor]) -> list[OldAnswers | None]:
+        """For the outputs that can have unmarked classes. The old model runs only if one has."""
+        assert self.plan is not None
+        pairs = zip(batch.extras.outputs, batch.by_row, strict=True)
+        wanted = {
+            index: (own.classes.unmarked, weights)
+            for index, (own, weights) in enumerate(pairs)
+            if own.classes and not isinstance(weights, tuple)
+        }
+        if not wanted:
+            return [None] * len(outputs)
+        x = batches.unpacked(self.protection.model, batch.data).x
+        features = self._features[-1] if self._features else None
+        blanks = [ops.zeros_like(curvature.scores(self.plan.losses[i], outputs[i])) for i in wanted]
+
+        def run() -> list[Tensor]:
+            scores = answers.of_frozen_parts(self.protection, x, features)
+            return [ops.stop_gradient(scores[index]) for index in wanted]
+
+        is_needed = sum(ops.sum(unmarked) for unmarked, _ in wanted.values()) > 0
+        found = zip(wanted.items(), ops.cond(is_needed, run, lambda: blanks), strict=True)
+        old = {i: OldAnswers(ops.stop_gradient(scores), rows) for (i, (_, rows)), scores in found}
+        return list(map(old.get, range(len(outputs))))
+
+    def _replay_loss(self, batch: FedBatch) -> Tensor:
+        if not (batch.replayed and self.plan and self.plan.replay):
             return 0.0
         # Dropout makes replicas wait for each other, which they must not do inside this block.
         training = self.plan.trains and backend.num_replicas() == 1
         with forward.uncounted(self.protection.model.metrics):
-            now = answers.run(self.protection, extras.replayed.entries, training)
-        return extras.replay_weight * self.plan.replay.loss(now, extras.replayed, extras.outputs)
+            now = answers.run(self.protection, batch.replayed.entries, training)
+        return batch.extras.replay_weight * self.plan.replay.loss(now, batch.replayed, batch.extras)
 
 
 def showing(shown: Tensor, minimized: Tensor) -> Tensor:

@@ -27,18 +27,19 @@ def protected(run: Run, step: Callable[..., Any], arguments: tuple[Any, ...]) ->
     """Calls `step`, which takes the arguments of a `train_step`."""
     model, thread, state = run.model, threading.get_ident(), arguments[:-1]
     batch = arguments[-1] if isinstance(arguments[-1], FedBatch) else None
-    extras = batch.extras if batch else None
+    # In half precision, small gradients vanish unless the loss is scaled up first.
+    scaled = getattr(model.optimizer, "scale_loss", lambda loss: loss)
     gradients, state = backend.differentiate_step(
-        model, lambda: run.objective.penalty(extras), state
+        model, lambda: scaled(run.objective.penalty(batch)), state
     )
     waiting = len(gradients)
-    joiner = _Joiner(gradients, extras.new_weight if extras else 1.0)
+    joiner = _Joiner(gradients, scaled, batch.extras.new_weight if batch else 1.0)
     stand_ins = [hook for each in optimizers.of(model) for hook in joiner.hooks(each)]
     if batch and run.objective.shifts and (loss := internals.compiled_loss(model)) is not None:
         stand_ins.append(_in_this_thread(loss, "call", _shifting(loss, run.objective, batch)))
     run.threads_in_own_step.add(thread)
     try:
-        with run.increments.only(state), all_of(stand_ins):
+        with run.increments.only(state), run.objective.noting_features(), all_of(stand_ins):
             result = step(*state, batch.data if batch else arguments[-1])
     finally:
         run.threads_in_own_step.discard(thread)
@@ -54,8 +55,10 @@ def protected(run: Run, step: Callable[..., Any], arguments: tuple[Any, ...]) ->
 class _Joiner:
     """Adds each of the penalty's gradients, given by `id` of its weight, to the step's, once."""
 
-    def __init__(self, gradients: dict[int, Tensor], own_weight: Tensor) -> None:
-        self.gradients, self.own_weight = gradients, own_weight
+    def __init__(
+        self, gradients: dict[int, Tensor], scaled: Callable[[Tensor], Tensor], own_weight: Tensor
+    ) -> None:
+        self.gradients, self.scaled, self.own_weight = gradients, scaled, own_weight
 
     def hooks(self, optimizer: keras.Optimizer) -> list[contextlib.AbstractContextManager[None]]:
         apply, stateless_apply = optimizer.apply, optimizer.stateless_apply
@@ -82,8 +85,8 @@ class _Joiner:
             if (extra := self.gradients.pop(id(weight), None)) is not None:
                 own = totals[index]
                 own = 0.0 if own is None else ops.convert_to_tensor(own, sparse=False)
-                own = own * ops.cast(self.own_weight, extra.dtype)
-                totals[index] = own + optimizer.scale_loss(extra)
+                own, one = own * ops.cast(self.own_weight, extra.dtype), ops.ones((), extra.dtype)
+                totals[index] = own + extra * (optimizer.scale_loss(one) / self.scaled(one))
         return totals
 
 
@@ -92,7 +95,7 @@ def _shifting(loss: keras.Loss, objective: Objective, batch: FedBatch) -> Callab
 
     def shifted(y: Any, outputs: Any, sample_weight: Any = None) -> Tensor:
         value = call(y, outputs, sample_weight)
-        outputs, distilled = objective.shifted(outputs, batch.extras, batch.by_row)
+        outputs, distilled = objective.shifted(outputs, batch)
         with forward.uncounted(loss.metrics):
             return showing(
                 value, call(y, outputs, sample_weight) + ops.cast(distilled, value.dtype)

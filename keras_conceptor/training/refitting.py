@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 
-from keras_conceptor.algebra.features import NOVEL_WEIGHT, Transport, transport_weights
+from keras_conceptor.algebra.features import Transport
 from keras_conceptor.backend import internals
 from keras_conceptor.observation import heads, losses
 from keras_conceptor.observation.batches import Batch
@@ -17,13 +17,14 @@ from keras_conceptor.observation.labels import Labels
 from keras_conceptor.observation.sampling import Reservoir
 from keras_conceptor.protection import soundness
 from keras_conceptor.protection.outputs import live
-from keras_conceptor.replay import refit, samples
+from keras_conceptor.replay import answers, refit, samples
+from keras_conceptor.replay.extras import OldAnswers
 
 if TYPE_CHECKING:
     from keras_conceptor.training.session import Session
 
-# The rows of each kind: this many for each class, within these limits and this many numbers.
-_PER_CLASS, _FEWEST, _MOST, _FLOATS = 128, 4096, 16384, 2**23
+# The most rows of each kind, and the most numbers in them.
+_ROWS, _FLOATS = 4096, 2**23
 # A correction serves until the number of steps has grown by this factor.
 _STALE = 1.25
 
@@ -59,7 +60,7 @@ class Refit:
     def run(self, exact: bool = True) -> None:
         """Unless `exact`, a recent solution's correction is added again, which is far quicker."""
         session = self.session
-        if not (self.is_due and self.layers and session.sample.held and session.old_weight):
+        if not (self.is_due and self.layers and session.tally and session.old_weight):
             return
         self.resume()
         corrections = [(layer, solved - trained) for layer, trained, solved in self._solved]
@@ -79,9 +80,10 @@ class Refit:
     def _solve(self) -> None:
         session = self.session
         internals.take_state_back(session.model)
-        if soundness.ruined_weight(session.model):
+        sample = session.sample.pooled()
+        if not sample.held or soundness.ruined_weight(session.model):
             return
-        parts = session.sample.by_shape()
+        parts = sample.by_shape()
         entries: list[Any] = [x.x if session.features else session.entries(x.x) for x, _ in parts]
         if entries[0] is None or session.samples is None:
             return
@@ -118,8 +120,7 @@ class _Problem:
         self.loss, self.width = session.plan.losses[index], session.shapes[index][-1]
         self.old_width = session.plan.old_widths[index]
         self.old_matrix = heads.matrix_of(layer, session.teacher)
-        count = int(np.clip(_PER_CLASS * self.width, _FEWEST, _MOST))
-        self.count = max(min(count, _FLOATS // max(self.old_matrix.shape)), self.width)
+        self.count = min(_ROWS, _FLOATS // max(self.old_matrix.shape))
         self.rng = np.random.default_rng(session.protection.progress.consolidations)
         self.head: heads.Head | None = None
 
@@ -131,7 +132,14 @@ class _Problem:
     ) -> np.ndarray | None:
         """`entries` and `labels` have an item for each shape of the new data."""
         session = self.session
-        new = self._rows(entries, lambda form, part, _: labels[form][part])
+        source = session.samples
+        assert source is not None
+        chunks = (
+            ([x[start : start + source.rows] for x in form], own[start : start + source.rows])
+            for form, own in zip(entries, labels, strict=True)
+            for start in range(0, len(form[0]), source.rows)
+        )
+        new = self._rows((x, source.answer(x, source.teacher), own) for x, own in chunks)
         old = None if new is None else self._old_rows(new, blocks)
         if new is None or old is None:
             return None
@@ -142,23 +150,22 @@ class _Problem:
         )
 
     def _rows(
-        self, entries: list[list[np.ndarray]], labels_of: Callable[[int, slice, np.ndarray], Labels]
+        self, chunks: Iterable[tuple[list[np.ndarray], answers.Scores, Labels]]
     ) -> _Rows | None:
-        """`None` if the layer does not make the scores, or the labels are not of its positions."""
+        """From entries, the old model's answers to them, and their labels.
+
+        `None` if the layer does not make the scores, or the labels are not of its positions.
+        """
         source, index, loss = self.session.samples, self.index, self.loss
         assert source is not None
         kept = Reservoir(self.rng, self.count, 4 * _FLOATS)
-        starts = [(k, i) for k, x in enumerate(entries) for i in range(0, len(x[0]), source.rows)]
-        for form, start in starts:
-            part = slice(start, start + source.rows)
-            old, new = (
-                source.answer([x[part] for x in entries[form]], w) for w in (source.teacher, False)
-            )
+        for entries, old, labels in chunks:
+            new = source.answer(entries)
             before, after, scores = old.inputs[index], new.inputs[index], old.scores[index]
             self.head = self.head or heads.Head.of(
                 self.layer, loss, self.old_matrix, before, scores
             )
-            labels = labels_of(form, part, scores).masked(old.masks[index])
+            labels = labels.masked(old.masks[index])
             if self.head is None or labels.weights.shape != scores.shape[:-1]:
                 return None
             real, groups = labels.weights > 0, labels.classes(loss) + 1
@@ -184,11 +191,9 @@ class _Problem:
         replayed = self._replayed(blocks) if blocks else None
         known = [each for each in (new, replayed) if each is not None]
         before, after = np.vstack([x.before for x in known]), np.vstack([x.after for x in known])
-        is_added = Labels(new.labels, new.shares, self.width).classes(loss) >= self.old_width
         weights = np.full(len(before), session.trust)
         # The more tasks there are, the fewer of them an update's rows can speak for.
-        weight = (1 if loss.of_classes else NOVEL_WEIGHT) / max(memory.mass, 1) ** 2
-        weights[: len(is_added)] = transport_weights(is_added, weight, memory.sample_gap)
+        weights[: len(new.before)] = max(1 / max(memory.mass, 1) ** 2, memory.sample_gap)
         transport = Transport.between(before, after, weights)
         features, labels, shares = stored.draw(self.count, self.rng, with_guesses=False)
         scores = self.head.scores(features, self.old_matrix)
@@ -206,15 +211,12 @@ class _Problem:
         return refit.OldRows(features, targets, session.old_weight * shares, among)
 
     def _replayed(self, blocks: list[samples.SampleBlock]) -> _Rows | None:
-        classes = np.concatenate([block.marks[:, 1] for block in blocks])
-
-        def targets(_: int, part: slice, scores: np.ndarray) -> Labels:
-            own = None if self.index else classes[part]
+        def targets(block: samples.SampleBlock) -> Labels:
+            scores, own = block.old.scores[self.index], None if self.index else block.marks[:, 1]
             values = samples.targets_of(self.loss, scores, self.old_width, own)
             return Labels(values, np.ones(scores.shape[:-1], np.float32), self.width)
 
-        entries = zip(*(block.entries for block in blocks), strict=True)
-        return self._rows([list(map(np.concatenate, entries))], targets)
+        return self._rows((block.entries, block.old, targets(block)) for block in blocks)
 
     def _new_rows(self, new: _Rows) -> refit.NewRows:
         session, model = self.session, self.session.model
@@ -223,7 +225,9 @@ class _Problem:
         )
         labels = Labels(values, np.ones(len(values), np.float32), self.width)
         classes = session.unmarked[self.index]
-        unmarked = (classes.by_class(), classes.by_position(labels, scores)) if classes else None
+        unmarked = (
+            (classes.by_class(), OldAnswers(scores, classes.weights(labels))) if classes else None
+        )
         compiled = losses.per_output(
             model, internals.compile_arguments(model)["loss"], session.scale.outputs
         )

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_conceptor import backend
 from keras_conceptor.backend import internals
 from keras_conceptor.backend.interception import intercept
-from keras_conceptor.observation import forward
+from keras_conceptor.observation import forward, losses
 from keras_conceptor.protection import freezing, lineage, optimizers, soundness, tasks
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.protection.undo import Checkpoint, surviving_errors
@@ -25,6 +26,7 @@ class Run:
 
     Attributes:
         session: That of the open task, if it is a later one, from the first epoch or batch on.
+        from_arrays: Whether `fit` was given arrays, and not a dataset.
         epoch_start: Where the weights go back to if training ruins them.
     """
 
@@ -32,8 +34,10 @@ class Run:
     increments: Increments
     epoch_start: Checkpoint
 
-    def __init__(self, protection: Protection, terms: Terms) -> None:
+    def __init__(self, protection: Protection, terms: Terms, is_one_batch: bool = False) -> None:
         self.protection, self.model, self.terms = protection, protection.model, terms
+        self.from_arrays, self._is_one_batch = False, is_one_batch
+        self._needs_loss = not (is_one_batch or losses.has_compiled_loss(self.model))
         self.session: Session | None = None
         self.threads_in_own_step: set[int] = set()
         self._before: Checkpoint | None = None
@@ -75,6 +79,7 @@ class Run:
                 self._refitted_if_cut_short(),
                 surviving_errors(lambda: self.epoch_start),
                 self.increments.while_training(),
+                self._feeding(),
             ):
                 try:
                     yield
@@ -87,11 +92,15 @@ class Run:
 
     def execute(self, train_function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls Keras's function. The session is shown each batch, so no data is read ahead."""
-        if self.session is not None:
-            train_function = backend.fed(self.model, train_function, self.session.feed)
-        logs = train_function(*arguments)
+        if self.session is None:
+            result = train_function(*arguments)
+        else:
+            result = self._call_fed(self.session.feed, train_function, *arguments)
         self._before = None
-        return logs
+        if self._needs_loss:
+            self._needs_loss = False
+            self._note_own_loss(result[0] if isinstance(result, tuple) else result)
+        return result
 
     def counted(self, result: Any) -> Any:
         """What `train_step` returns. A `LossScaleOptimizer` alone would not count its batches."""
@@ -127,7 +136,25 @@ class Run:
         self.objective, self.increments = Objective(protection, tracker), Increments(protection)
         if protection.caches.step != self.objective.key:
             protection.caches.step, model.train_function = self.objective.key, None
-        self.epoch_start = Checkpoint.before_loop(protection, trains=True)
+        self.epoch_start = Checkpoint.before_loop(protection, True, self._is_one_batch)
+
+    def _note_own_loss(self, logs: Any) -> None:
+        """A loss that the model makes itself cannot be read, so its first value gives its scale."""
+        paths = keras.tree.flatten_with_path(logs)
+        named = [x for path, x in paths if path and "loss" in str(path[-1])]
+        values = [abs(float(np.mean(backend.to_host(each)))) for each in named]
+        if values and np.isfinite(values).all():
+            scale = max(self.protection.state.own_loss_scale, *values)
+            self.protection.commit(own_loss_scale=scale)
+
+    @contextlib.contextmanager
+    def _feeding(self) -> Iterator[None]:
+        """The first task has no session, which would take the batches that are queued for it."""
+        is_later = self.protection.progress.finished
+        feeding = backend.feeding(self.model, self.from_arrays)
+        with feeding if is_later else contextlib.nullcontext() as call:
+            self._call_fed: Any = call
+            yield
 
     @contextlib.contextmanager
     def _refitted_if_cut_short(self) -> Iterator[None]:

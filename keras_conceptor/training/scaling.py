@@ -36,13 +36,16 @@ class LossScale:
         self._padded: int | None = None
         self.is_by_weight = self.is_masked = False
 
-    def read(self, batch: Batch) -> list[tuple[int, ...]]:
-        """Returns the shape of the scores of each output that is counted."""
+    def read(self, batch: Batch, size: int) -> list[tuple[int, ...]]:
+        """Returns the shape of the scores of each output that is counted.
+
+        `batch` may be a part of one that has `size` rows.
+        """
         if not self.weights:  # The paper's methods are not in the units of the loss.
             return []
         x = batches.shaped(self.model, forward.first_rows(self.model, batch, 64).x)
         self.answers = forward.answers(self.protection, x, self.weights, len(batches.arrays(x)[0]))
-        self.outputs, self.batch_size = self.answers.outputs, len(batch)
+        self.outputs, self.batch_size = self.answers.outputs, size
         self._read()
         compiled = keras.tree.flatten(internals.compile_arguments(self.model).get("loss"))[0]
         self.is_by_weight = getattr(compiled, "reduction", None) == "mean_with_sample_weight"

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from typing import Any
 
-import keras
 import numpy as np
 
-from keras_conceptor import backend
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import internals, processes
 from keras_conceptor.observation import batches, losses
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.labels import Labels
@@ -19,7 +18,7 @@ from keras_conceptor.observation.trunk import FeatureCache, Trunk
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay import answers, encoding, samples, tally
-from keras_conceptor.replay.extras import ByRow, Extras, FedBatch, OutputTerms
+from keras_conceptor.replay.extras import Extras, FedBatch, OutputTerms
 from keras_conceptor.replay.plan import Plan
 from keras_conceptor.replay.unmarked import Unmarked
 from keras_conceptor.training import checks
@@ -27,8 +26,11 @@ from keras_conceptor.training.refitting import Refit
 from keras_conceptor.training.scaling import LossScale
 
 #: The samples of a step, as a share of its batch, and the fewest.
-REPLAY_SHARE, MIN_REPLAY = 0.5, 8
-_SAMPLE_ROWS = 4096
+REPLAY_SHARE, MIN_REPLAY = 0.25, 8
+_SAMPLE_ROWS = 2048
+# After the first steps, when the counts still move quickly, batches wait to be counted together:
+# this many, or as many as have this many numbers.
+_FIRST_STEPS, _WAITING_BATCHES, _WAITING_FLOATS = 32, 16, 2**22
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Session:
 
     Attributes:
         step: The number of batches that the task has had.
+        last_step: The last that `fit` will take, as far as it knows, so that samples can be ready.
         sample: Of the new data, for the refit: of its `features`, if the model has a frozen trunk.
     """
 
@@ -77,6 +80,9 @@ class Session:
         self.features = FeatureCache(protection, trunk, self.teacher) if trunk else None
         self.refit = Refit(self)
         self.step = max((int(np.array(site.clock)[1]) for site in self.sites), default=0)
+        self.last_step: float = 0
+        self._waiting: list[tuple[Batch, int]] = []
+        self._extras: Extras | None = None
         self.counts_by_rows = self.plan.old_data_weight and not (
             protection.heads and protection.progress.open == protection.progress.finished
         )
@@ -87,7 +93,7 @@ class Session:
         session = protection.session
         if not isinstance(session, Session) or session.key != _key(protection):
             session = protection.session = cls(protection)
-        session.terms = terms
+        session.terms, session._extras = terms, None
         session.different_rows = terms.different_rows or session.different_rows
         # As far as samples are like real inputs, replay takes its share of the old loss from the
         # penalty, and shows the harm for which the curvature was scaled up.
@@ -114,8 +120,11 @@ class Session:
     def novelty(self) -> float:
         """The share of the labels so far that are of new classes."""
         assert self.tally is not None
-        outputs = zip(self.plan.losses, self.tally.counts, self.old_shares, strict=False)
-        pairs = [(count.sums, old) for loss, count, old in outputs if loss.of_classes]
+        pairs = [
+            (self.tally.counts[index].total * self._new_shares(index), old)
+            for index, old in enumerate(self.old_shares)
+            if self.plan.losses[index].of_classes
+        ]
         return tally.novelty(pairs)
 
     @property
@@ -130,9 +139,11 @@ class Session:
 
     def refit_layers(self, exact: bool = True) -> None:
         if self.protection.session is self:  # It is not if other weights have been loaded.
+            self._count_waiting()
             self.refit.run(exact)
 
     def end_epoch(self) -> None:
+        self._count_waiting()
         if self.tally is not None:
             self.tally.epoch_rows = 0
             kinds = [
@@ -145,61 +156,81 @@ class Session:
     def note(self) -> None:
         """Leaves the counts where a file will have them."""
         if self.tally is not None and self.protection.session is self:
+            self._count_waiting()
             self.protection.commit(tally=self.tally.to_json())
 
-    def feed(self, data: Any) -> FedBatch:
-        """Counts a batch. Returns it with what its step needs."""
-        batch = batches.unpacked(self.model, keras.tree.map_structure(backend.to_numpy, data))
+    def feed(self, data: Any, size: int, devices: int = 1) -> FedBatch:
+        """Takes note of a batch, and returns what its step needs.
+
+        Args:
+            data: The rows that this process has of it, in NumPy.
+            size, devices: The rows of the whole batch, and among how many devices they are split.
+        """
+        batch = batches.unpacked(self.model, data)
         checks.require_labels(self.model, batch.y)
         checks.require_known_labels(self.protection, batch.y, self.limits)
-        if self.refit.layers:
-            batches.shaped(self.model, batch.x)  # A batch that is refused must leave no trace.
+        if self.teacher:  # A batch that is refused must leave no trace.
+            batch.x = batches.shaped(self.model, batch.x)
         if self.tally is None:
-            self._start(batch)
+            self._start(processes.of_all(batch)[0], size, devices)
+        self._waiting.append((batch, size))
+        self.refit.is_due = True
+        floats = len(self._waiting) * sum(each.size for each in batches.arrays(batch.parts))
+        is_full = self.step % _WAITING_BATCHES == 0 or floats > _WAITING_FLOATS
+        if self._extras is None or self.step < _FIRST_STEPS or is_full:
+            self._extras = self._next_extras()
+        labels = self.labels_of(batch) if any(self.unmarked) else [None] * len(self.unmarked)
+        by_row = [
+            () if unmarked is None or each is None else unmarked.weights(each)
+            for unmarked, each in zip(self.unmarked, labels, strict=False)
+        ]
+        # Samples of no weight are left out, unless the steps of one execution must be alike.
+        is_replayed = self._extras.replay_weight or self.model.steps_per_execution > 1
+        replayed = self.stream.at(self.step, self.last_step) if self.stream and is_replayed else ()
+        self.step += 1
+        return FedBatch((), self._extras, by_row, replayed)
+
+    def _next_extras(self) -> Extras:
         assert self.tally is not None
         size_before = self.tally.rows
-        self.tally.add_rows(len(batch), *self.scale.weights_of(batch))
-        self.different_rows.add(batches.arrays(batch.parts))
-        self.tally.rows = max(self.tally.rows, self.different_rows.count)
-        labels = self.labels_of(batch)
-        rows = self._count(batch, labels)
-        if unlabelled := [index for index in self.refit.layers if labels[index] is None]:
-            self.refit.layers = {k: x for k, x in self.refit.layers.items() if k not in unlabelled}
-            self.sample = Reservoir(self.sample.rng, _SAMPLE_ROWS)
-        if self.refit.layers and len(batch):
-            self.sample.add(*self._for_sample(batch, labels), convert=self.features)
-        self.refit.is_due = True
-
+        self._count_waiting()
         # While the count of rows still grows, the update is not known to be a small one.
         news = 1.0 if self.tally.rows > size_before else self.news
         own = tally.step_weight(self.new_weight, news) if self.old_weight else 1.0
-        size = self.scale.of(self.tally) * self.tally.usual_weight
+        scale = self.scale.of(self.tally) * self.tally.usual_weight
         replayed = self.old_weight * self.plan.replay_weight * self.trust if self.stream else 0
-        penalty = self.terms.fading * size / (self.state.loss_unit or size)
-        # Samples of no weight are left out, unless the steps of one execution must be alike.
-        is_replayed = replayed or self.model.steps_per_execution > 1
-        extras = Extras(
+        penalty = self.terms.fading * scale / (self.state.loss_unit or scale)
+        return Extras(
             np.array(penalty, np.float32),
             np.array(own, np.float32),
-            np.array(size * replayed, np.float32),
-            [self._output_terms(index, own, replayed) for index in range(len(rows))],
-            self.stream[self.step] if self.stream is not None and is_replayed else (),
+            np.array(scale * replayed, np.float32),
+            [self._output_terms(index, own, replayed) for index in range(len(self.unmarked))],
+            self.stream.kind.finished_heads if self.stream else (),
         )
-        self.step += 1
-        return FedBatch(data, extras, rows)
 
-    def _start(self, batch: Batch) -> None:
+    def _count_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for each, _ in waiting:
+            self.different_rows.add(each)
+        for _, alike in itertools.groupby(waiting, lambda pair: pair[0].shapes):
+            parts, sizes = zip(*alike, strict=True)
+            labels = self.labels_of(batch := Batch.join(list(parts)))
+            self._count(batch, labels, sum(sizes))
+            if self.refit.layers and len(batch):
+                self.sample.add(*self._for_sample(batch.x, labels), convert=self.features)
+
+    def _start(self, batch: Batch, size: int, devices: int) -> None:
         """The first batch shows the model's outputs, and the size of a batch."""
         plan, memory = self.plan, self.plan.memory
-        self.shapes = self.scale.read(batch)
+        self.shapes = self.scale.read(batch, size)
         self.tally = tally.Tally.resumed(self.state.tally, [shape[-1] for shape in self.shapes])
         if plan.losses or plan.replay:
             self.samples = samples.Samples(
                 self.protection, memory, self.teacher, sum(math.prod(x[1:]) for x in self.shapes)
             )
         if plan.replay is not None and self.samples is not None:
-            size = max(int(REPLAY_SHARE * len(batch)), MIN_REPLAY)
-            self.stream = samples.Stream(self.samples, plan.replay, size)
+            count = max(int(REPLAY_SHARE * size), MIN_REPLAY)
+            self.stream = samples.Stream(self.samples, plan.replay, count, devices)
         outputs = zip(plan.losses, plan.old_widths, self.shapes, strict=False)
         for index, (loss, old_width, shape) in enumerate(outputs):
             self.old_shares.append(shares := memory.shares(index, old_width, shape[-1]))
@@ -223,32 +254,38 @@ class Session:
             labels.append(None if each is None or loss.family == "none" else each.masked(mask))
         return labels
 
-    def _count(self, batch: Batch, labels: list[Labels | None]) -> ByRow:
-        """Returns, for each output, the targets of its unmarked classes if it can have any."""
+    def _count(self, batch: Batch, labels: list[Labels | None], size: int) -> None:
+        """Of each process's rows, the others learn only sums."""
         assert self.tally is not None
         widths = [*self.plan.old_widths, *(shape[-1] for shape in self.shapes)]
-        for count, each, old_width in zip(self.tally.counts, labels, widths, strict=False):
-            if each is not None:
-                count.add(each, old_width)
-        scores: list[Any] = [None] * len(labels)
-        if len(batch) and any(x is not None and x.classes.any() for x in self.unmarked):
-            if entries := self.features(batch.x) if self.features else self.entries(batch.x):
-                scores = answers.find(self.protection, entries, self.teacher, len(batch)).scores
-        return [
-            () if unmarked is None or each is None else unmarked.add(each, old)
-            for unmarked, each, old in zip(self.unmarked, labels, scores, strict=False)
+        parts: list[Any] = [
+            [len(batch), *self.scale.weights_of(batch), self.different_rows.count],
+            [each is None for each in labels],
+            *map(tally.Count.sums_of, self.tally.counts, labels, widths),
         ]
+        sums = processes.summed(np.concatenate(parts))
+        sums *= size / (sums[0] or 1)  # Processes that split the weights have the same rows.
+        ends = list(itertools.accumulate(map(len, parts)))
+        self.tally.add_rows(size, *sums[1:4].tolist())
+        for count, start, end in zip(self.tally.counts, ends[1:], ends[2:], strict=False):
+            count.add(sums[start:end])
+        if unlabelled := [index for index in self.refit.layers if sums[4 + index]]:
+            self.refit.layers = {k: x for k, x in self.refit.layers.items() if k not in unlabelled}
+            self.sample = Reservoir(self.sample.rng, _SAMPLE_ROWS)
 
-    def _for_sample(self, batch: Batch, labels: list[Labels | None]) -> tuple[Batch, np.ndarray]:
-        """The batch with its `Labels`, and for each row the last class that it has."""
+    def _for_sample(self, x: Any, labels: list[Labels | None]) -> tuple[Batch, np.ndarray]:
+        """The inputs with their `Labels`, and for each row the last class that it has."""
         solved = [each if index in self.refit.layers else None for index, each in enumerate(labels)]
-        pairs = [(None, None) if x is None else (x.values, x.weights) for x in solved]
-        groups = np.zeros(len(batch), np.int64)
-        for loss, each in zip(self.plan.losses[:1], labels, strict=False):
-            if each is not None:
-                groups = each.classes(loss).reshape(len(batch), -1).max(axis=1) + 1
-        x = batches.shaped(self.model, batch.x)
-        return Batch(x, *map(list, zip(*pairs, strict=True))), groups
+        pairs = [(None, None) if each is None else (each.values, each.weights) for each in solved]
+        batch = Batch(x, *map(list, zip(*pairs, strict=True)))
+        if labels[0] is None:
+            return batch, np.zeros(len(batch), np.int64)
+        classes = labels[0].classes(self.plan.losses[0])
+        return batch, classes.reshape(len(classes), -1).max(axis=1) + 1
+
+    def _new_shares(self, index: int) -> np.ndarray:
+        assert self.tally is not None
+        return (self.unmarked[index] or self.tally.counts[index]).shares
 
     def _output_terms(self, index: int, own: float, replayed: float) -> OutputTerms:
         assert self.tally is not None
@@ -260,7 +297,8 @@ class Session:
                 replayed * among * self.stream.covers(index, len(shift)) if self.stream else 0.0
             )
             true = (self.new_weight, self.old_weight * among)
-            shift = tally.shift(loss, count.shares, self.old_shares[index], (own, replayed), true)
+            shares = (self._new_shares(index), self.old_shares[index])
+            shift = tally.shift(loss, *shares, (own, replayed), true)
         scale, unmarked = self.scale.by_output[self.scale.places[index]], self.unmarked[index]
         classes = unmarked.by_class() if unmarked else ()
         return OutputTerms(

@@ -3,6 +3,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from keras_conceptor import Conceptor, Correlation, best_aperture
+from keras_conceptor.algebra import lbfgs
 from keras_conceptor.algebra.moments import Factored, Layout
 
 pytestmark = pytest.mark.jax_only
@@ -141,3 +142,15 @@ def test_keep_free_is_not_of_the_conceptor():
     rng = np.random.default_rng(0)
     used, rows = Factored(rng.standard_normal((DIM, 2)), rng.random(DIM)), rng.random((3, DIM))
     assert_allclose(used.keep_free(rows), (~Conceptor.from_correlation(used.dense(), 1))(rows))
+
+
+def test_lbfgs_finds_the_least_of_a_quadratic_and_stays_where_nothing_is_finite():
+    rng = np.random.default_rng(0)
+    matrix, target = rng.normal(size=(40, 12)) * np.logspace(0, 1, 12), rng.normal(size=(40, 3))
+
+    def squares(x):
+        return np.sum((matrix @ x - target) ** 2), 2 * matrix.T @ (matrix @ x - target)
+
+    found = lbfgs.minimize(squares, np.zeros((12, 3)), 100, 1e-14)
+    np.testing.assert_allclose(found, np.linalg.lstsq(matrix, target)[0], atol=1e-5)
+    assert lbfgs.minimize(lambda x: (np.nan, x), np.ones(2), 5, 0).tolist() == [1, 1]

@@ -1,5 +1,6 @@
 """Several devices and processes give what one device gives."""
 
+import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -53,6 +54,14 @@ def test_new_classes_drift_and_undoing_on_two_devices_as_on_one_under_xla(folder
         assert np.all(np.abs(1.0 * several[key] - value) <= limits + 3e-3 * is_counted), key
 
 
+def test_each_of_four_devices_replays_a_quarter():
+    one, four = json.loads(python(PROGRAM.with_name("four_devices.py")).splitlines()[-1])
+    # A batch has 128 rows and its samples 32. The old model answers 256 of those at a time.
+    assert set(four["rows"]) - {64, 256} <= {32, 8} and 8 in four["rows"]
+    assert np.abs(one["change"]).max() > 1e-3
+    assert_allclose(four["change"], one["change"], atol=1e-5)
+
+
 @pytest.mark.skipif(keras.backend.backend() != "jax", reason="Keras splits weights only on JAX")
 def test_new_classes_with_the_weights_split_between_devices(folder):
     one, sharded = (np.load(folder / f"{name}_classes.npy") for name in ("one", "sharded"))
@@ -72,4 +81,8 @@ def test_two_processes_each_with_its_own_shard(folder):
     )
     assert_allclose(first, second, atol=0)
     assert np.abs(first - one).mean() < 0.01
+    # From the same file, the steps are the same. The refit has the same rows in another order.
+    alone, shared = (np.load(folder / f"{name}_update.npz") for name in ("one", "process_1"))
+    assert_allclose(shared["kernel"], alone["kernel"], atol=1e-5)
+    assert_allclose(shared["found"], alone["found"], atol=5e-3)
     assert np.mean(first.argmax(axis=1) == np.arange(512) % 4) > 0.9

@@ -21,6 +21,7 @@ if cluster:
 
 import keras
 import numpy as np
+from scipy import special
 from two_tasks import quick_compiling, quick_tracing
 
 import keras_conceptor as kc
@@ -138,6 +139,10 @@ def classes(scope, name, process=None):
         rows = np.flatnonzero(is_part)[slice(None) if process is None else slice(process, None, 2)]
         return x[rows], y[rows]
 
+    def probabilities(model):
+        kernel, bias, last, offset = (np.array(each) for each in model.trainable_weights)
+        return special.softmax(np.tanh(x @ kernel + bias) @ last + offset, axis=1)
+
     with scope():
         keras.utils.set_random_seed(0)
         stack = [keras.Input((6,)), keras.layers.Dense(8, "tanh"), keras.layers.Dense(2, "softmax")]
@@ -146,13 +151,17 @@ def classes(scope, name, process=None):
         options = {"batch_size": 32 if process is None else 16, "epochs": 5, "shuffle": False}
         model.fit(*shard(y < 2), verbose=0, **options)
         model.consolidate(*shard(y < 2), verbose=0)
+        if name == "one":
+            model.save(f"{folder}/first.keras")
+        saved = kc.add_classes(keras.saving.load_model(f"{folder}/first.keras"), 2)
+        saved.fit(*shard(y >= 2), verbose=0, **options)
+        kernel = np.array(saved.trainable_weights[0])
+        np.savez(f"{folder}/{name}_update.npz", kernel=kernel, found=probabilities(saved))
         model = kc.add_classes(model, 2)
         model.fit(*shard(y >= 2), verbose=0, **options)
         model.consolidate(*shard(y >= 2), verbose=0)
         assert name != "sharded" or not model.trainable_weights[0].value.is_fully_replicated
-        kernel, bias, last, offset = (np.array(each) for each in model.trainable_weights)
-    found = keras.ops.softmax(np.tanh(x @ kernel + bias) @ last + offset)
-    np.save(f"{folder}/{name}_classes.npy", np.array(found))
+        np.save(f"{folder}/{name}_classes.npy", probabilities(model))
 
 
 if cluster:

@@ -382,7 +382,7 @@ def test_steps_of_new_classes_stay_in_balance_where_samples_are_poor():
     assert score(model, *test) > 80 and counts.min() > 150 and counts.max() < 250
 
     def sent_with(*batch):
-        return Protection.of(model).session.feed(batch).extras
+        return Protection.of(model).session.feed(batch, len(batch[0]))
 
     assert not sent_with(x[new][:60], y[new][:60]).replayed  # Samples would count nothing.
     for steps in (2, 1):  # An old class brings them back, in the middle of an execution too.
@@ -393,4 +393,4 @@ def test_steps_of_new_classes_stay_in_balance_where_samples_are_poor():
         assert sent_with(x[new][:60], y[new][:60]).replayed
     model.consolidate(x[new], y[new], verbose=0)
     fit(model, x[:60] / 2, y[:60], 1, 60)
-    assert sent_with(x[:60] / 2, y[:60]).replay_weight > 0.3
+    assert sent_with(x[:60] / 2, y[:60]).extras.replay_weight > 0.3

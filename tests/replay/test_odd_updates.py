@@ -121,7 +121,7 @@ def test_a_sample_gives_rows_of_several_lengths_back_as_they_were():
 def test_padding_is_no_class():
     model = protected(tagger(), *words())
     fit(model, *words())
-    assert Protection.of(model).session.tally.counts[0].sums[0] == 0
+    assert Protection.of(model).session.tally.counts[0].marked[0] == 0
 
 
 @pytest.mark.filterwarnings("ignore:The structure of `inputs`")
@@ -131,7 +131,7 @@ def test_inputs_in_another_form_and_an_empty_batch_go_on_with_the_task():
     fit(model, x, 3 * (y == 1))
     fit(model, [x], 3 * (y == 1))
     session = Protection.of(model).session
-    session.feed((x[:0], y[:0]))
+    session.feed((x[:0], y[:0]), 0)
     assert session.sample.seen == 64
 
 

@@ -7,13 +7,13 @@ from keras import layers, ops
 from numpy.testing import assert_allclose, assert_array_equal
 
 import keras_conceptor as kc
-from keras_conceptor.algebra.features import FeatureMixture, Transport, transport_weights
+from keras_conceptor.algebra.features import FeatureMixture, Transport
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.labels import Labels
 from keras_conceptor.observation.sampling import Reservoir
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay import encoding, tally, terms
-from keras_conceptor.replay.extras import UnmarkedClasses, UnmarkedTargets
+from keras_conceptor.replay.extras import OldAnswers, UnmarkedClasses
 from keras_conceptor.replay.memory import memory_of
 from keras_conceptor.state.output_loss import OutputLoss
 from keras_conceptor.state.replay_memory import ReplayMemory
@@ -38,9 +38,9 @@ def test_doubtful_samples_count_less_only_as_far_as_the_classes_are_new():
 
 
 def test_unmarked_classes_give_the_cross_entropy_with_the_old_models_targets():
-    scores, targets = np.float32([[1, 2, 0.5, -1]]), np.float32([[0.7, 0.3, 0, 0]])
+    scores, targets = np.float32([[1, 2, 0.5, -1]]), np.float32([[1 - 0.7**3, 0.7**3, 0, 0]])
     classes = UnmarkedClasses(np.float32([0, 1, 0, 0]), np.float32([1, 0, 0, 0]))
-    old = UnmarkedTargets(targets, 1.0)
+    old = OldAnswers(np.log(np.float32([[0.3, 0.7, 5, 5]])), 1.0)
     merged, rest = terms.without_unmarked(SOFTMAX, ops.array(scores), classes, old)
     total = float(rest[0] - ops.log_softmax(merged)[0, 0])
     assert total == pytest.approx(float(terms.divergence(SOFTMAX, scores, targets)[0]), abs=1e-5)
@@ -151,11 +151,8 @@ def test_rows_that_an_update_moved_on_purpose_hardly_move_the_old_features():
     old, new = rng.normal(size=(2, 2000, 4))
     before, after = np.vstack([old, new]), np.vstack([old, new + 1])
 
-    def shift(is_added, *rest):
-        weights = np.append(np.ones(2000), transport_weights(np.full(2000, is_added), *rest))
+    def shift(weight):
+        weights = np.append(np.ones(2000), np.full(2000, weight))
         return np.mean(Transport.between(before, after, weights)(old, rng) - old)
 
-    assert shift(True, 1.0, 1.0) == pytest.approx(1 / 11, abs=0.02)
-    assert shift(False, 0.1, 0.0) == pytest.approx(1 / 11, abs=0.02)
-    assert shift(False, 0.1, 1.0) == pytest.approx(1 / 2, abs=0.02)
-    assert shift(False, 1.0, 0.0) == pytest.approx(1 / 2, abs=0.02)
+    assert [shift(0.1), shift(1.0)] == pytest.approx([1 / 11, 1 / 2], abs=0.02)

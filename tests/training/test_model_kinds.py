@@ -261,6 +261,22 @@ def test_a_loop_by_hand_is_protected_or_fails():
 
 
 @pytest.mark.short
+@pytest.mark.parametrize("kind", ["sequential", "subclassed"])
+def test_a_file_with_an_open_task_gets_its_penalty_only_when_a_loop_asks(kind, tmp_path):
+    model, tasks = consolidated(kind)
+    model.begin_task()
+    model.save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    loaded.predict(tasks.old_x, verbose=0)
+    assert all(site.is_stale for site in structure.sites_of(loaded))
+    for each in (model, loaded):
+        step = step_by_hand(each, adam(), tasks.new_x, tasks.new_y, with_losses=True)
+        for _ in range(10):
+            step()
+    assert_allclose(predict(loaded, tasks.old_x), predict(model, tasks.old_x), atol=1e-4)
+
+
+@pytest.mark.short
 @pytest.mark.skipif(BACKEND == "tensorflow", reason="Its optimizers are those of Keras.")
 def test_a_loop_with_the_back_ends_own_optimizer_fails_without_the_penalty():
     model, tasks = consolidated("subclassed")

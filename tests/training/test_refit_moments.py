@@ -1,6 +1,7 @@
 """Training calls refit the last layer. Reading, saving or reviewing a model never does."""
 
 import copy
+from unittest import mock
 
 import keras
 import numpy as np
@@ -10,6 +11,7 @@ from helpers import answers, assert_same, blobs, classifier, score, values
 from keras.callbacks import LambdaCallback
 
 import keras_conceptor as kc
+from keras_conceptor.replay import refit
 
 NEW, QUIET = blobs([3, 4], 160), {"batch_size": 20, "verbose": 0, "shuffle": False}
 
@@ -106,3 +108,21 @@ def test_a_batch_that_is_refused_leaves_no_trace_in_the_refit(first):
         return answers(model, NEW[0])
 
     np.testing.assert_allclose(updated(True), updated(False), atol=1e-4)
+
+
+class Logger(keras.callbacks.CSVLogger):
+    """It might look at the model."""
+
+
+@pytest.mark.jax_only
+def test_an_epoch_ends_in_a_refit_only_if_a_callback_may_look_at_the_model(first, tmp_path):
+    def refits(*callbacks):
+        with mock.patch.object(refit, "solve", wraps=refit.solve) as solve:
+            model.fit(*NEW, epochs=2, callbacks=list(callbacks), **QUIET)
+        return solve.call_count
+
+    model, stock, ignore = kc.add_classes(first, 2), keras.callbacks, mock.Mock()
+    blind = (stock.CSVLogger(tmp_path / "log"), stock.TerminateOnNaN(), stock.EarlyStopping("loss"))
+    assert refits(*blind, LambdaCallback(on_train_batch_end=ignore)) == 1
+    assert refits(stock.EarlyStopping("loss", restore_best_weights=True, patience=5)) == 2
+    assert refits(Logger(tmp_path / "log")) == refits(LambdaCallback(on_epoch_end=ignore)) == 2
