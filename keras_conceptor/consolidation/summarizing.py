@@ -335,7 +335,9 @@ def _distance(
     count = max(min(count, _TRIAL_FLOATS // 16 // floats), 16)
 
     def seen(entries: list[np.ndarray], labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        said = answers.find(protection, entries, size=min(count, 256))
+        said = answers.find(
+            protection, entries, size=min(count, forward.batch_size(protection.model))
+        )
         loss, scores = answers.of_head(protection, said, head)[0]
         has_features = said.features is not None and said.features.ndim == scores.ndim
         rows = (said.features if has_features else scores)[..., :512]

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import gc
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -112,7 +111,6 @@ def update(
     judging.consolidated(model, "update")
     protection, options = attaching.adopt(model), dict(fit_options)
     _check(model, accept, decay, options)
-    gc.collect()  # The model that `add_classes` copied is a cycle, and as large as this one.
     before = protection.state
     try:
         with checkpoints.undone_on_failure(model, callbacks.listed(options.get("callbacks"))):

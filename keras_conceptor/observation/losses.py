@@ -13,11 +13,8 @@ from keras import ops
 from keras_conceptor import backend
 from keras_conceptor.backend import internals
 from keras_conceptor.protection import structure
-from keras_conceptor.state.output_loss import OutputLoss
+from keras_conceptor.state.output_loss import PROBE_DISTANCE, OutputLoss
 
-# Losses that are not of classes are probed at this share of the outputs' spread, so that a kink
-# counts as curvature.
-PROBE_DISTANCE = 0.25
 _ROWS = 4
 # Sequences with more outputs than this are read from their first few positions.
 _MAX_FLOATS, _POSITIONS = 2**18, 2
@@ -238,4 +235,7 @@ def _as_numbers(loss: Any, y: np.ndarray, spread: float) -> OutputLoss:
         return OutputLoss("other", 1 / spread**2, spread=spread)
     summed = _is_summed(loss, y, y + step)
     curvature = bend / distance**2 / (_ROWS if summed else 1)
-    return OutputLoss("other", curvature, spread=spread, summed=summed)
+    growth = sum(_value(loss, y, y + move) for move in (-4 * step, 4 * step)) / bend
+    is_distance = abs(middle) < 0.01 * bend and growth > 0
+    power = float(np.clip(np.log(growth) / np.log(4), 1, 2).round(2)) if is_distance else 2.0
+    return OutputLoss("other", curvature, spread=spread, summed=summed, power=power)

@@ -128,6 +128,8 @@ class Reservoir:
         """The `sample` with no padding: the rows of each shape, and how many each stands for."""
         batch, _, stands_for = self.sample()
         forms, shapes = self.parts[0][3], list(self.shapes)
+        if len(shapes) == 1:
+            return [(batch, stands_for)]
         return [
             (_resized(batch[forms == form], shapes[form]), stands_for[forms == form])
             for form in np.unique(forms)

@@ -26,12 +26,13 @@ class OutputTerms(NamedTuple):
     Attributes:
         shift: By class, what is added to the logits in the loss.
         among: By class, what its target on a replayed sample counts.
-        loss_scale: That of the output's loss.
+        loss_scale, power: Those of the output's loss.
     """
 
     shift: Tensor
     among: Tensor
     loss_scale: Tensor
+    power: Tensor
     classes: UnmarkedClasses | tuple[()]
 
 

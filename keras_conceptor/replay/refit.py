@@ -153,13 +153,9 @@ def _gradient(
             return gain * head.activation(linear) + offset
 
         (old, new), value = rows, 0.0
-        rise = terms.error(loss, now := scores(old), old.targets, old.among)
+        rise = terms.error(loss, scores(old), old.targets, old.among)
         if new is not None:
             value += ops.sum(new.weights * _new_loss(loss, own, size, scores(new), new))
-            if not loss.of_classes:
-                # A parabola holds for small changes only: absolute error rises far less after that.
-                far, least = (_by_row(loss, own, old.targets, x) for x in (now, old.targets))
-                rise = ops.minimum(rise, ops.abs(far - least) / size)
         value = (value + ops.sum(old.weights * rise)) / total
         change = matrix - anchor
         for each, increment in zip(guards, (change[:-1], change[-1]), strict=False):
@@ -167,7 +163,7 @@ def _gradient(
                 value += regularizer(ops.reshape(increment, each.variable.shape)) / loss.scale
         return value, {"matrix": matrix}, value
 
-    key = (loss, own, head.activation, new is not None and new.unmarked is None)
+    key = (loss, loss.power, own, head.activation, new is not None and new.unmarked is None)
     function = forward.traced_once(
         protection, f"refit {id(layer)}", key, lambda: backend.differentiate_taps(run)
     )
@@ -197,11 +193,7 @@ def _new_loss(loss: OutputLoss, own: Any, size: Tensor, scores: Tensor, new: New
         low, high = ops.relu(-_CLIP - scores), ops.relu(scores - _CLIP)
         rest += ops.mean(new.dense * low + (1 - new.dense) * high, axis=-1)
         scores = ops.clip(scores, -_CLIP, _CLIP)
-    return rest + _by_row(loss, own, new.labels, scores) / size
-
-
-def _by_row(loss: OutputLoss, own: Any, labels: Tensor, scores: Tensor) -> Tensor:
     function = own.call if isinstance(own, keras.Loss) else own
-    values = function(ops.cast(labels, "float32"), terms.as_output(loss, scores, 2))
+    values = function(ops.cast(new.labels, "float32"), terms.as_output(loss, scores, 2))
     values = ops.cast(values, "float32")
-    return ops.mean(values, axis=-1) if len(values.shape) > 1 else values
+    return rest + (ops.mean(values, axis=-1) if len(values.shape) > 1 else values) / size

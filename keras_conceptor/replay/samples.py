@@ -1,7 +1,7 @@
 """Generative replay: samples from the memory with the old model's answers, a block at a time."""
 
+import dataclasses
 import math
-from dataclasses import dataclass
 
 import keras
 import numpy as np
@@ -28,7 +28,7 @@ _ENOUGH_TO_REPEAT = 4096
 _SPARE_ROWS, _SPARE_BLOCKS = 2048, 8
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class SampleBlock:
     """Samples, what the old model made of them, and the head and known label of each."""
 
@@ -48,6 +48,7 @@ class Samples:
         shapes = [code["shape"] for code in memory.codes] or _input_shapes(protection)
         floats += sum(map(math.prod, shapes))
         self.rows = int(np.clip(2 ** int(np.log2(max(_BLOCK_FLOATS / floats, 1))), 8, _BLOCK_ROWS))
+        self._at_once = min(self.rows, forward.batch_size(protection.model))
 
     def block(self, index: int, spread: float = SPREAD) -> SampleBlock:
         memory, parts = self.memory, []
@@ -76,7 +77,7 @@ class Samples:
     def answer(
         self, entries: list[np.ndarray], weights: bool | forward.Values = False
     ) -> answers.Scores:
-        return answers.find(self.protection, entries, weights, min(self.rows, 256))
+        return answers.find(self.protection, entries, weights, self._at_once)
 
 
 class SharedHead:
@@ -96,6 +97,7 @@ class SharedHead:
         total, scale, outputs = 0.0, sum(loss.scale for loss in self.losses), extras.outputs
         for index, loss in enumerate(self.losses):
             scores, among = now.scores[index] + outputs[index].shift, outputs[index].among
+            loss = dataclasses.replace(loss, power=outputs[index].power)
             divergence = terms.divergence(loss, scores, replayed.targets[index], among)
             total += loss.scale / scale * terms.mean(divergence, now.masks[index])
         return total

@@ -5,7 +5,7 @@ from keras import ops
 
 from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.replay.extras import OldAnswers, UnmarkedClasses
-from keras_conceptor.state.output_loss import OutputLoss
+from keras_conceptor.state.output_loss import PROBE_DISTANCE, OutputLoss
 
 #: A logit this far below the others takes no part in a softmax, and a sigmoid of it is off.
 OUT = -30.0
@@ -35,7 +35,10 @@ def error(loss: OutputLoss, scores: Tensor, targets: Tensor, among: Tensor) -> T
         return -ops.sum(targets * ops.log_softmax(ops.where(among > 0, scores, -1e4)), axis=-1)
     if loss.family == "sigmoid":
         return _mean_among(ops.softplus(scores) - targets * scores, among)
-    return _mean_among(ops.square((scores - targets) / loss.spread), among)
+    # The parabola holds for small changes only: absolute error rises far less after that.
+    distance = ops.abs(scores - targets) / loss.spread
+    flattening = ops.power(ops.maximum(distance / PROBE_DISTANCE, 1), loss.power - 2)
+    return _mean_among(ops.square(distance) * flattening, among)
 
 
 def mean(values: Tensor, mask: Tensor | None) -> Tensor:

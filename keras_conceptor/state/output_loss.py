@@ -4,6 +4,9 @@ import dataclasses
 from typing import Literal
 
 Family = Literal["softmax", "sigmoid", "other", "none"]
+# Losses that are not of classes are probed at this share of the outputs' spread, so that a kink
+# counts as curvature.
+PROBE_DISTANCE = 0.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +23,7 @@ class OutputLoss:
         ignored: A label whose positions do not count.
         of_words: Whether the classes are the words of a language model.
         aligned: Whether each position has a label of its own, which under CTC it has not.
+        power: By which the loss of real numbers grows with an error beyond `PROBE_DISTANCE`.
         noise: The squared error of real numbers over their variance; 0 if it is not known.
     """
 
@@ -32,6 +36,7 @@ class OutputLoss:
     ignored: int | None = None
     of_words: bool = False
     aligned: bool = True
+    power: float = dataclasses.field(default=2.0, compare=False)  # It comes with each batch.
     noise: float = dataclasses.field(default=0.0, compare=False)  # No step reads it.
 
     @property

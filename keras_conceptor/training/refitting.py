@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -117,7 +117,9 @@ class _Problem:
 
     def __init__(self, session: Session, index: int, layer: keras.Layer) -> None:
         self.session, self.index, self.layer = session, index, layer
-        self.loss, self.width = session.plan.losses[index], session.shapes[index][-1]
+        power = session.scale.losses[session.scale.places[index]].power
+        self.loss = replace(session.plan.losses[index], power=power)
+        self.width = session.shapes[index][-1]
         self.old_width = session.plan.old_widths[index]
         self.old_matrix = heads.matrix_of(layer, session.teacher)
         self.count = min(_ROWS, _FLOATS // max(self.old_matrix.shape))

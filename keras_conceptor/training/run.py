@@ -1,6 +1,8 @@
 """One call of `fit` or `train_on_batch`: all that happens before, between and after its steps."""
 
 import contextlib
+import gc
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +14,7 @@ from keras_conceptor import backend
 from keras_conceptor.backend import internals
 from keras_conceptor.backend.interception import intercept
 from keras_conceptor.observation import forward, losses
-from keras_conceptor.protection import freezing, lineage, optimizers, soundness, tasks
+from keras_conceptor.protection import freezing, lineage, optimizers, soundness, structure, tasks
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.protection.undo import Checkpoint, surviving_errors
 from keras_conceptor.training import increments
@@ -45,6 +47,8 @@ class Run:
     @contextlib.contextmanager
     def undone_without_a_step(self) -> Iterator[None]:
         """If the block fails before its first step has ended, nothing has changed."""
+        if not self.protection.progress.started:
+            _free_original(self.model)
         self._before, session = Checkpoint.of_everything(self.protection), self.protection.session
         try:
             yield
@@ -168,3 +172,9 @@ class Run:
                 except Exception:  # The batch that stopped training is among the session's rows.
                     self.protection.session = None
             raise
+
+
+def _free_original(model: keras.Model) -> None:
+    """The model that `add_classes` copied is a cycle. A large one is worth a collection's time."""
+    if sum(math.prod(each.shape) for each in structure.variables_of(model)) > 2**22:
+        gc.collect()

@@ -44,7 +44,7 @@ class LossScale:
         if not self.weights:  # The paper's methods are not in the units of the loss.
             return []
         x = batches.shaped(self.model, forward.first_rows(self.model, batch, 64).x)
-        self.answers = forward.answers(self.protection, x, self.weights, len(batches.arrays(x)[0]))
+        self.answers = forward.answers(self.protection, x, self.weights)
         self.outputs, self.batch_size = self.answers.outputs, size
         self._read()
         compiled = keras.tree.flatten(internals.compile_arguments(self.model).get("loss"))[0]

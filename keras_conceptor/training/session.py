@@ -299,11 +299,10 @@ class Session:
             true = (self.new_weight, self.old_weight * among)
             shares = (self._new_shares(index), self.old_shares[index])
             shift = tally.shift(loss, *shares, (own, replayed), true)
-        scale, unmarked = self.scale.by_output[self.scale.places[index]], self.unmarked[index]
-        classes = unmarked.by_class() if unmarked else ()
-        return OutputTerms(
-            shift.astype(np.float32), among.astype(np.float32), np.array(scale, np.float32), classes
-        )
+        place, unmarked = self.scale.places[index], self.unmarked[index]
+        numbers = (shift, among, self.scale.by_output[place], self.scale.losses[place].power)
+        shift, among, scale, power = (np.asarray(each, np.float32) for each in numbers)
+        return OutputTerms(shift, among, scale, power, unmarked.by_class() if unmarked else ())
 
 
 def _key(protection: Protection) -> tuple[Any, ...]:

@@ -10,6 +10,8 @@ from keras import layers, losses, ops
 from numpy.testing import assert_allclose
 
 import keras_conceptor as kc
+from keras_conceptor.observation.losses import read
+from keras_conceptor.replay import terms
 
 X, Y = toy(n=120)  # Too few rows for `consolidate` to measure a factor of its own.
 OLD, NEW = rival(0), rival(1)
@@ -199,3 +201,14 @@ def test_the_next_loss_is_on_a_far_larger_scale():
     logs = fit(model, NEW[0], 100.0 * NEW[1], epochs=20)
     assert logs["loss"][-1] < 0.6 * logs["loss"][0]
     assert score(model, *OLD, task=0) > before - 2
+
+
+@pytest.mark.jax_only
+@pytest.mark.parametrize("name", ["mse", "mae"])
+def test_far_from_its_target_a_replayed_number_costs_what_the_loss_says(name):
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Identity()])
+    model.compile(loss=name)
+    y = np.random.default_rng(0).normal(size=(64, 3)).astype("float32")
+    (loss,) = read(model, y, [False], [None])
+    cost = loss.scale * np.array(terms.divergence(loss, y + 3, y))
+    np.testing.assert_allclose(cost, keras.losses.get(name)(y, y + 3), rtol=0.01)
