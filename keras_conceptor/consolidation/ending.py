@@ -104,11 +104,13 @@ def consolidate(
         model(first[0].x)
 
     with undo.all_or_nothing(protection):
+        protection.session = None  # Its samples take much room, and nothing needs them now.
         protection.cover()
         structure.check(model)
         with tasks.open_task_selected(protection):
             start = Batch.join([each for each in first if each.shapes == first[0].shapes])
             observer, cap = _observer(protection, start, keep), privacy.RowCap(start)
+            del start
             rng = (layers or structure.sites_of(model))[0].random_generator()
             shown = 2 if verbose == 2 else int(bool(verbose))
             bar = keras.utils.Progbar(source.size, unit_name="example", verbose=shown)

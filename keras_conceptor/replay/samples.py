@@ -151,10 +151,11 @@ class Stream:
     """A slice of samples and their targets for each step, which the devices can share equally."""
 
     def __init__(
-        self, samples: Samples, kind: SharedHead | TaskHeadsReplay, size: int, devices: int
+        self, samples: Samples, kind: SharedHead | TaskHeadsReplay, batch_size: int, devices: int
     ) -> None:
         self.samples, self.kind = samples, kind
-        self.size = max(min(size, samples.rows) // devices, 1) * devices
+        size = min(replayed_rows(batch_size), samples.rows)
+        self.size = max(size // devices, 1) * devices
         self._steps = max(samples.rows // self.size, 1)
         self._bank: dict[int, Replayed] = {}
         memory = samples.memory
@@ -188,6 +189,11 @@ class Stream:
     def _drawn(self, index: int) -> Replayed:
         block = self.samples.block(index)
         return Replayed(block.entries, self.kind.targets(block))
+
+
+def replayed_rows(batch_size: int) -> int:
+    """A quarter of a batch. A small one gets up to half, or its steps would be too noisy."""
+    return max(batch_size // 4, min(batch_size // 2, 16), 8)
 
 
 def _input_shapes(protection: Protection) -> list[tuple[int, ...]]:

@@ -25,8 +25,6 @@ from keras_conceptor.training import checks
 from keras_conceptor.training.refitting import Refit
 from keras_conceptor.training.scaling import LossScale
 
-#: The samples of a step, as a share of its batch, and the fewest.
-REPLAY_SHARE, MIN_REPLAY = 0.25, 8
 _SAMPLE_ROWS = 2048
 # After the first steps, when the counts still move quickly, batches wait to be counted together:
 # this many, or as many as have this many numbers.
@@ -229,8 +227,7 @@ class Session:
                 self.protection, memory, self.teacher, sum(math.prod(x[1:]) for x in self.shapes)
             )
         if plan.replay is not None and self.samples is not None:
-            count = max(int(REPLAY_SHARE * size), MIN_REPLAY)
-            self.stream = samples.Stream(self.samples, plan.replay, count, devices)
+            self.stream = samples.Stream(self.samples, plan.replay, size, devices)
         outputs = zip(plan.losses, plan.old_widths, self.shapes, strict=False)
         for index, (loss, old_width, shape) in enumerate(outputs):
             self.old_shares.append(shares := memory.shares(index, old_width, shape[-1]))
