@@ -21,7 +21,7 @@ def kinds_of(table: np.ndarray) -> Columns:
         is_group = end - start > 1 and bool(np.all(on == 1))
         groups += [[start, end]] if is_group else []
         start = end if is_group else start + 1
-    whole = np.all(table % 1 == 0, axis=0) & ~is_binary
+    whole = np.all(table == np.rint(table), axis=0) & ~is_binary
     return {"whole": _listed(whole), "binary": _listed(is_binary), "groups": groups}
 
 
@@ -30,7 +30,7 @@ def still_true(columns: Columns, table: np.ndarray) -> Columns:
     table = np.nan_to_num(table)
     is_binary, is_whole = (
         np.all((table == 0) | (table == 1), axis=0),
-        np.all(table % 1 == 0, axis=0),
+        np.all(table == np.rint(table), axis=0),
     )
     binary = [each for each in columns["binary"] if is_binary[each]]
     whole = [x for x in sorted({*columns["whole"], *columns["binary"]} - {*binary}) if is_whole[x]]

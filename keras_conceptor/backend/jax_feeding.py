@@ -21,14 +21,16 @@ from keras_conceptor.backend import internals
 
 @contextlib.contextmanager
 def feeding(model: keras.Model, from_arrays: bool) -> Iterator[Callable[..., Any]]:
-    feeder = _Feeder(model)
+    feeder = _Feeder(model, from_arrays)
     with internals.queueing_batches(model, feeder.take_from):
         yield feeder.call
 
 
 class _Feeder:
-    def __init__(self, model: keras.Model) -> None:
+    def __init__(self, model: keras.Model, from_arrays: bool) -> None:
         self.model, self.queue = model, collections.deque[Any]()
+        # A batch may wait to be counted, while a generator fills the same array again.
+        self.read = functools.partial(_own_rows, copy=None if from_arrays else True)
         self.is_stacked = model.steps_per_execution > 1 and internals.STACKS_BATCHES
         self.fixed: list[keras.Variable] = []
         self.function: Callable[..., Any] | None = None
@@ -51,12 +53,12 @@ class _Feeder:
     def _execution(self, feed: Any, data: Any, host: Any) -> Any:
         """Keras hands over the batches of one execution as a list, or stacked."""
         if self.is_stacked and isinstance(data, list):
-            return type(data)(map(functools.partial(_fed, feed), data, host))
-        return _fed(feed, data, host, self.is_stacked)
+            parts = (keras.tree.map_structure(self.read, each) for each in host)
+            return type(data)(map(functools.partial(_fed, feed), data, parts))
+        return _fed(feed, data, keras.tree.map_structure(self.read, host), self.is_stacked)
 
 
 def _fed(feed: Any, data: Any, host: Any, is_stacked: bool = False) -> Any:
-    host = keras.tree.map_structure(_own_rows, host)
     first = next(each for each in keras.tree.flatten(data) if each is not None)
     axis, sharding = int(is_stacked), getattr(first, "sharding", None)
     mesh: Any = getattr(sharding, "mesh", None)
@@ -81,12 +83,11 @@ def _fed(feed: Any, data: Any, host: Any, is_stacked: bool = False) -> Any:
     return batch._replace(data=data)
 
 
-def _own_rows(array: Any) -> np.ndarray | None:
+def _own_rows(array: Any, copy: bool | None) -> np.ndarray | None:
     """A part of a batch in NumPy: of one that spans processes, the rows that this one has."""
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         shards = {each.index[0].start or 0: each.data for each in array.addressable_shards}
         return np.concatenate([shards[start] for start in sorted(shards)])
     if array is None:
         return None
-    # A copy, since a generator may fill the same array again.
-    return np.array(array.todense() if hasattr(array, "todense") else array)
+    return np.array(array.todense() if hasattr(array, "todense") else array, copy=copy)

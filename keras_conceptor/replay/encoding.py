@@ -150,7 +150,7 @@ def updated(codes: list[Code], arrays: list[np.ndarray]) -> list[Code]:
         if code["kind"] in ("tokens", "follower"):
             code = {**code, "shape": max(code["shape"], list(array.shape[1:]))}
         elif "columns" in code:
-            table = array.reshape(len(array), -1).astype(np.float32)
+            table = array.reshape(len(array), -1).astype(np.float32, copy=False)
             code = {**code, "columns": columns.still_true(code["columns"], table)}
         if code["kind"] == "numbers" and array.dtype.kind == "f":
             rates = columns.missing_rates(array.reshape(len(array), -1), code.get("missing", []))
