@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 
 # The most rows of each kind, and the most numbers in them.
 _ROWS, _FLOATS = 4096, 2**23
+# What a row of an added class counts, beside a sample, in the map that tells how features moved.
+# Training has moved such rows on purpose, and the old ones did not follow. With real numbers no
+# label tells which rows are new, so all count that much less.
+_NOVEL_ROWS = 0.1
 # A correction serves until the number of steps has grown by this factor.
 _STALE = 1.25
 
@@ -195,7 +199,9 @@ class _Problem:
         before, after = np.vstack([x.before for x in known]), np.vstack([x.after for x in known])
         weights = np.full(len(before), session.trust)
         # The more tasks there are, the fewer of them an update's rows can speak for.
-        weights[: len(new.before)] = max(1 / max(memory.mass, 1) ** 2, memory.sample_gap)
+        usual = (1 if loss.of_classes else _NOVEL_ROWS) / max(memory.mass, 1) ** 2
+        is_added = Labels(new.labels, new.shares, self.width).classes(loss) >= self.old_width
+        weights[: len(is_added)] = np.where(is_added, _NOVEL_ROWS, max(usual, memory.sample_gap))
         transport = Transport.between(before, after, weights)
         features, labels, shares = stored.draw(self.count, self.rng, with_guesses=False)
         scores = self.head.scores(features, self.old_matrix)

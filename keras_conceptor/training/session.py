@@ -288,7 +288,7 @@ class Session:
         assert self.tally is not None
         loss, count = self.plan.losses[index], self.tally.counts[index]
         among = count.negatives(loss, self.plan.old_widths[index])
-        shift = np.zeros(len(among))
+        shift: np.ndarray = np.zeros(len(among))
         if loss.of_classes and count.total:
             replayed = (
                 replayed * among * self.stream.covers(index, len(shift)) if self.stream else 0.0
