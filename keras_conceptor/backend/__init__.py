@@ -1,6 +1,6 @@
 """The few things that `keras.ops` cannot say, once for each back end.
 
-`on_tensorflow` documents each function.
+`on_tensorflow` and `tensorflow_feeding` document each function.
 """
 
 from typing import TYPE_CHECKING

@@ -256,6 +256,11 @@ def noting_logits() -> Iterator[None]:
         yield
 
 
+def keeping_losses(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
+    """Within it, a call of the layer does not drop what the last call gave to `add_loss`."""
+    return intercept(layer, "_clear_losses", lambda: None)
+
+
 def without_remat(layer: keras.Layer) -> contextlib.AbstractContextManager[None]:
     return intercept(layer, "_remat_mode", None)
 
@@ -391,18 +396,19 @@ def showing(variables: list[keras.Variable], values: list[Tensor]) -> Iterator[N
 
 
 def queueing_batches(
-    model: keras.Model, on_pass: Callable[[collections.deque[Any]], None]
+    model: keras.Model, on_pass: Callable[[collections.deque[Any]], None], own: Callable[[Any], Any]
 ) -> contextlib.AbstractContextManager[None]:
     """Around a `fit` on JAX: puts each batch in a queue before Keras sends it to the device.
 
     Keras reads only from the pass over the data that it began last. `on_pass` is given its queue.
+    Each batch first goes through `own`.
     """
     name = "_maybe_symbolic_build" if hasattr(model, "_maybe_symbolic_build") else "_symbolic_build"
     build, adapters = getattr(model, name), list[Any]()
 
     def queued(read: Callable[..., Any], *args: Any, **kwargs: Any) -> Iterator[Any]:
         on_pass(queue := collections.deque[Any]())
-        for batch in read(*args, **kwargs):
+        for batch in map(own, read(*args, **kwargs)):
             queue.append(batch)
             yield batch
 

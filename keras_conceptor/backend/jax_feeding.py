@@ -7,6 +7,7 @@ the devices as it is.
 import collections
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,16 +22,14 @@ from keras_conceptor.backend import internals
 
 @contextlib.contextmanager
 def feeding(model: keras.Model, from_arrays: bool) -> Iterator[Callable[..., Any]]:
-    feeder = _Feeder(model, from_arrays)
-    with internals.queueing_batches(model, feeder.take_from):
+    feeder, own = _Feeder(model), (lambda batch: batch) if from_arrays else _copied
+    with internals.queueing_batches(model, feeder.take_from, own):
         yield feeder.call
 
 
 class _Feeder:
-    def __init__(self, model: keras.Model, from_arrays: bool) -> None:
+    def __init__(self, model: keras.Model) -> None:
         self.model, self.queue = model, collections.deque[Any]()
-        # A batch may wait to be counted, while a generator fills the same array again.
-        self.read = functools.partial(_own_rows, copy=None if from_arrays else True)
         self.is_stacked = model.steps_per_execution > 1 and internals.STACKS_BATCHES
         self.fixed: list[keras.Variable] = []
         self.function: Callable[..., Any] | None = None
@@ -48,14 +47,16 @@ class _Feeder:
             with internals.showing(self.fixed, state[1]):  # The loop has taken their arrays.
                 return self._execution(feed, data, host)
 
-        return function(state, map(fed, batches))
+        # All are fed first, since the first step uses the state up.
+        count = 1 if self.is_stacked else self.model.steps_per_execution
+        return function(state, iter(list(map(fed, itertools.islice(batches, count)))))
 
     def _execution(self, feed: Any, data: Any, host: Any) -> Any:
         """Keras hands over the batches of one execution as a list, or stacked."""
         if self.is_stacked and isinstance(data, list):
-            parts = (keras.tree.map_structure(self.read, each) for each in host)
+            parts = (keras.tree.map_structure(_own_rows, each) for each in host)
             return type(data)(map(functools.partial(_fed, feed), data, parts))
-        return _fed(feed, data, keras.tree.map_structure(self.read, host), self.is_stacked)
+        return _fed(feed, data, keras.tree.map_structure(_own_rows, host), self.is_stacked)
 
 
 def _fed(feed: Any, data: Any, host: Any, is_stacked: bool = False) -> Any:
@@ -83,11 +84,16 @@ def _fed(feed: Any, data: Any, host: Any, is_stacked: bool = False) -> Any:
     return batch._replace(data=data)
 
 
-def _own_rows(array: Any, copy: bool | None) -> np.ndarray | None:
+def _copied(batch: Any) -> Any:
+    """A batch may wait to be counted, while a generator fills the same arrays again."""
+    return keras.tree.map_structure(lambda x: x.copy() if isinstance(x, np.ndarray) else x, batch)
+
+
+def _own_rows(array: Any) -> np.ndarray | None:
     """A part of a batch in NumPy: of one that spans processes, the rows that this one has."""
     if isinstance(array, jax.Array) and not array.is_fully_addressable:
         shards = {each.index[0].start or 0: each.data for each in array.addressable_shards}
         return np.concatenate([shards[start] for start in sorted(shards)])
     if array is None:
         return None
-    return np.array(array.todense() if hasattr(array, "todense") else array, copy=copy)
+    return np.asarray(array.todense() if hasattr(array, "todense") else array)

@@ -64,7 +64,7 @@ def quick(function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any) -> Any:
         try:
             return compiled(function)(*args)  # Or else each operation would be compiled alone.
-        except jax.errors.JAXTypeError:  # It needs values, as it may under `run_eagerly`.
+        except Exception:  # It may need values, as it can under `run_eagerly`.
             return function(*args)
 
     return call

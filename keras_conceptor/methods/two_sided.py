@@ -71,7 +71,7 @@ class TwoSidedRegularizer(base.Method):
         self,
         gamma: float = 0.5,
         l2: float = 0.0,
-        num_probes: int = 8,
+        num_probes: int = 16,
         increment_regularizer: Any = None,
         *,
         replay_weight: float = 0.3,

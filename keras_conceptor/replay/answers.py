@@ -82,7 +82,8 @@ def of_frozen_parts(protection: Protection, x: Any, features: Tensor | None) -> 
         values |= {id(each): ops.zeros_like(each.value) for each in site.guarded}  # LoRA's.
         values |= {id(weight): frozen.value for weight, frozen in site.pairs}
     scope = keras.StatelessScope([(each, values[id(each)]) for each in forward.state_of(model)])
-    with scope, wrappers.in_view(model), forward.uncounted(model.metrics):
+    keeping = all_of(map(internals.keeping_losses, internals.all_layers(model)))
+    with scope, keeping, wrappers.in_view(model), forward.uncounted(model.metrics):
         outputs = trunk.finish(features, False) if trunk else model(x, training=False)
     pairs = zip(losses_of(protection, 0), keras.tree.flatten(outputs), strict=True)
     return [curvature.scores(*pair) for pair in live(protection, list(pairs))]

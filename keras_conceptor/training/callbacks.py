@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+import numpy as np
 from keras.callbacks import Callback
 
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import internals, processes
 from keras_conceptor.backend.interception import intercept
 from keras_conceptor.observation import batches
 from keras_conceptor.protection import optimizers
@@ -40,8 +41,11 @@ def with_ours(run: Run, callbacks: Any, x: Any, steps_per_epoch: int | None) -> 
     ours: list[Callback] = [_Watchdog(run)]
     if run.protection.progress.finished:
         length = 0 if steps_per_epoch is None else batches.length_of(x) or math.inf
-        ours.append(_Epochs(run, length, is_watched=any(map(_reads_weights, theirs))))
-        if any(isinstance(getattr(each, "save_freq", None), int) for each in theirs):
+        saves = any(isinstance(getattr(each, "save_freq", None), int) for each in theirs)
+        # All processes refit together, though often only the first has such callbacks.
+        is_watched, saves = processes.summed(np.array([any(map(_reads_weights, theirs)), saves]))
+        ours.append(_Epochs(run, length, bool(is_watched)))
+        if saves:
             ours.append(_RefitBeforeSaving(run, theirs))
     if not isinstance(callbacks, keras.callbacks.CallbackList):
         yield ours + theirs
@@ -131,5 +135,6 @@ class _RefitBeforeSaving(Callback):
         self.run, self.others = run, others
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if any(internals.saves_after(callback, batch) for callback in self.others):
+        saves = any(internals.saves_after(callback, batch) for callback in self.others)
+        if processes.summed(np.array(saves)):
             self.run.refit()

@@ -137,6 +137,7 @@ class Session:
 
     def refit_layers(self, exact: bool = True) -> None:
         if self.protection.session is self:  # It is not if other weights have been loaded.
+            internals.take_state_back(self.model)
             self._count_waiting()
             self.refit.run(exact)
 
@@ -164,29 +165,34 @@ class Session:
             data: The rows that this process has of it, in NumPy.
             size, devices: The rows of the whole batch, and among how many devices they are split.
         """
-        batch = batches.unpacked(self.model, data)
-        checks.require_labels(self.model, batch.y)
-        checks.require_known_labels(self.protection, batch.y, self.limits)
-        if self.teacher:  # A batch that is refused must leave no trace.
-            batch.x = batches.shaped(self.model, batch.x)
+        with processes.failing_together("fit"):  # A batch that is refused must leave no trace.
+            batch = batches.unpacked(self.model, data)
+            checks.require_labels(self.model, batch.y)
+            checks.require_known_labels(self.protection, batch.y, self.limits)
+            batch.x = batches.shaped(self.model, batch.x) if self.teacher else batch.x
         if self.tally is None:
             self._start(processes.of_all(batch)[0], size, devices)
         self._waiting.append((batch, size))
         self.refit.is_due = True
+        by_row, marks_more = self._beside_unmarked(batch)
         floats = len(self._waiting) * sum(each.size for each in batches.arrays(batch.parts))
         is_full = self.step % _WAITING_BATCHES == 0 or floats > _WAITING_FLOATS
-        if self._extras is None or self.step < _FIRST_STEPS or is_full:
+        if self._extras is None or self.step < _FIRST_STEPS or is_full or marks_more:
             self._extras = self._next_extras()
-        labels = self.labels_of(batch) if any(self.unmarked) else [None] * len(self.unmarked)
-        by_row = [
-            () if unmarked is None or each is None else unmarked.weights(each)
-            for unmarked, each in zip(self.unmarked, labels, strict=False)
-        ]
         # Samples of no weight are left out, unless the steps of one execution must be alike.
         is_replayed = self._extras.replay_weight or self.model.steps_per_execution > 1
         replayed = self.stream.at(self.step, self.last_step) if self.stream and is_replayed else ()
         self.step += 1
         return FedBatch((), self._extras, by_row, replayed)
+
+    def _beside_unmarked(self, batch: Batch) -> tuple[list[Any], bool]:
+        """`FedBatch.by_row`, and whether the batch is the first to mark an old class."""
+        if not any(self.unmarked):
+            return [()] * len(self.unmarked), False
+        pairs = list(zip(self.unmarked, self.labels_of(batch), strict=False))
+        marks = sum(x.classes @ labels.sums() for x, labels in pairs if x and labels)
+        by_row = [x.weights(labels) if x and labels else () for x, labels in pairs]
+        return by_row, bool(processes.summed(np.array(marks, np.float64)))
 
     def _next_extras(self) -> Extras:
         assert self.tally is not None

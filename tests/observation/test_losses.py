@@ -212,3 +212,13 @@ def test_far_from_its_target_a_replayed_number_costs_what_the_loss_says(name):
     (loss,) = read(model, y, [False], [None])
     cost = loss.scale * np.array(terms.divergence(loss, y + 3, y))
     np.testing.assert_allclose(cost, keras.losses.get(name)(y, y + 3), rtol=0.01)
+
+
+@pytest.mark.jax_only
+def test_a_loss_that_only_runs_eagerly_is_read_too():
+    def picking(y, logits):
+        return losses.sparse_categorical_crossentropy(y[y >= 0], logits[y >= 0], from_logits=True)
+
+    model = keras.Sequential([keras.Input((3,)), layers.Identity()])
+    model.compile(loss=picking, run_eagerly=True)
+    assert read(model, toy(dim=3)[0], [False], [None])[0].family == "softmax"

@@ -21,6 +21,7 @@ if cluster:
 
 import keras
 import numpy as np
+import pytest
 from scipy import special
 from two_tasks import quick_compiling, quick_tracing
 
@@ -154,9 +155,14 @@ def classes(scope, name, process=None):
         if name == "one":
             model.save(f"{folder}/first.keras")
         saved = kc.add_classes(keras.saving.load_model(f"{folder}/first.keras"), 2)
-        saved.fit(*shard(y >= 2), verbose=0, **options)
+        # Only one process has a callback that looks at the model, and all must refit for it.
+        looks = [keras.callbacks.LambdaCallback(on_epoch_end=lambda *_, **__: None)] * (not process)
+        saved.fit(*shard(y >= 2), verbose=0, callbacks=looks, **options)
         kernel = np.array(saved.trainable_weights[0])
         np.savez(f"{folder}/{name}_update.npz", kernel=kernel, found=probabilities(saved))
+        if process is not None:  # A label that one process refuses stops both.
+            with pytest.raises(ValueError if process else RuntimeError):
+                saved.train_on_batch(x[:16], y[:16] + 9 * process)
         model = kc.add_classes(model, 2)
         model.fit(*shard(y >= 2), verbose=0, **options)
         model.consolidate(*shard(y >= 2), verbose=0)

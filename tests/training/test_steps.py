@@ -162,3 +162,49 @@ def test_batches_that_wait_to_be_counted_are_all_counted_as_they_were():
     assert session.tally.counts[0].marked.tolist() == np.bincount(y).tolist()
     assert sorted(session.sample.sample()[0].x[:, 0]) == sorted(x[:, 0])
     assert answers(model, x[:100]).argmax(axis=1).tolist() == y[:100].tolist()
+
+
+class Quiet(layers.Layer):
+    def __init__(self, factor, **kwargs):
+        super().__init__(**kwargs)
+        self.factor = factor
+
+    def call(self, x):
+        self.add_loss(self.factor * keras.ops.mean(keras.ops.square(x)))
+        return x
+
+
+@pytest.mark.short
+def test_asking_the_old_model_keeps_the_layers_own_losses_in_the_step():
+    def activity(factor):
+        keras.utils.set_random_seed(0)
+        hidden = [layers.Dense(4), Quiet(factor)]
+        x, y = blobs([0, 0, 1, 2], 256)
+        x, y = x.reshape(64, 4, 6), y.reshape(64, 4)
+        method, stack = (
+            kc.TwoSidedRegularizer(0.01),
+            [keras.Input((4, 6)), *hidden, layers.Dense(3)],
+        )
+        model = kc.add_classes(consolidated(stack, x, y, method, logits_loss()), 1)
+        fit(model, x, 3 * (y == 1), 3, 16)
+        return np.abs(x @ values(model)[0]).mean()
+
+    assert activity(1.0) < 0.5 * activity(0.0)
+
+
+@pytest.mark.jax_only
+def test_an_old_class_counts_as_marked_from_the_first_batch_that_marks_it():
+    model, (x, y) = unmarked_tags()
+    fit(model, x[:80], y[:80], 1, 2)
+    session = Protection.of(model).session
+    fed = [session.feed((x[:2], np.full((2, 4), label)), 2) for label in (3, 2)]
+    assert [each.extras.outputs[0].classes.unmarked[2] for each in fed] == [1, 0]
+
+
+@pytest.mark.jax_only
+def test_a_checkpoint_in_the_middle_of_a_long_epoch_behind_a_frozen_backbone(tmp_path):
+    (model, (x, y)), path = frozen_backbone(), tmp_path / "model.keras"
+    fit(
+        model, x[:80], y[:80], 1, 2, callbacks=[keras.callbacks.ModelCheckpoint(path, save_freq=40)]
+    )
+    np.testing.assert_allclose(answers(keras.saving.load_model(path), x), answers(model, x), 1e-5)
