@@ -28,7 +28,7 @@ _ROWS, _FLOATS = 4096, 2**23
 # What a row of an added class counts, beside a sample, in the map that tells how features moved.
 # Training has moved such rows on purpose, and the old ones did not follow. With real numbers no
 # label tells which rows are new, so all count that much less.
-_NOVEL_ROWS = 0.1
+_NOVEL_ROWS = 0.3
 # A correction serves until the number of steps has grown by this factor.
 _STALE = 1.25
 
