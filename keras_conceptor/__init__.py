@@ -7,6 +7,7 @@ from keras_conceptor.consolidation.fullness import CapacityWarning
 from keras_conceptor.copying.export import export
 from keras_conceptor.copying.strip import strip
 from keras_conceptor.editing import (
+    UnverifiedWarning,
     UpdateRejected,
     add_classes,
     add_words,
@@ -49,6 +50,7 @@ __all__ = [
     "TaskHeads",
     "TwoSidedRegularizer",
     "UnguardedWeightsWarning",
+    "UnverifiedWarning",
     "UpdateRejected",
     "add_classes",
     "add_words",

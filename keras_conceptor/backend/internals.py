@@ -19,6 +19,7 @@ from keras.src.models.functional import Functional, functional_like_constructor
 from keras.src.saving.serialization_lib import ObjectSharingScope
 from keras.src.trainers.data_adapters import data_adapter_utils, get_data_adapter
 from keras.src.utils import file_utils as file_utils
+from keras.src.utils import io_utils
 
 from keras_conceptor.backend.interception import Hook, intercept
 
@@ -26,7 +27,9 @@ Tensor = Any
 
 FunctionalModel = Functional
 data_adapter = get_data_adapter
+weights_of_classes = data_adapter_utils.class_weight_to_sample_weights
 input_signature = get_input_signature
+print_message = io_utils.print_msg
 is_stateless = in_stateless_scope
 mask_of, set_mask = get_keras_mask, set_keras_mask
 #: Whether a JAX loop stacks the batches of one execution into one.
@@ -340,6 +343,12 @@ def compile_arguments(model: keras.Model) -> dict[str, Any]:
 def compiled_loss(model: keras.Model) -> keras.Loss | None:
     """What `compute_loss` calls: the sum of the losses of all outputs."""
     return getattr(model, "_compile_loss", None)
+
+
+def has_built_metrics(model: keras.Model) -> bool:
+    """Keras makes the variables of the compiled loss and metrics when it first needs them."""
+    parts = (compiled_loss(model), getattr(model, "_compile_metrics", None))
+    return all(each is None or each.built for each in parts)
 
 
 def loss_arguments(loss: keras.Loss) -> dict[str, Any]:

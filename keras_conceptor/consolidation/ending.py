@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -45,6 +46,7 @@ def consolidate(
     keep: int = 0,
     *,
     sample_weight: Any = None,
+    class_weight: Mapping[int, float] | None = None,
     weight: float | None = None,
     decay: float = 1.0,
     batch_size: int | None = None,
@@ -63,6 +65,7 @@ def consolidate(
         keep: How many inputs to store in all, of this task and earlier ones, for later tasks to
             replay. With 0 none are added, and any that were stored stay.
         sample_weight: As for `fit`. Rows of weight 0 are left out.
+        class_weight: As for `fit`. Give the one that the task was trained with.
         weight: How much this task counts. By default a task with a new head counts 1, and any
             other by its rows: 1 if it is the largest so far, and less in proportion.
         decay: The factor, from 0 to 1, by which all earlier tasks count from now on.
@@ -94,7 +97,7 @@ def consolidate(
     )
     with processes.failing_together("consolidate"):
         source = Source(model, Batch(x, y, sample_weight), size, steps)
-        stream = iter(source)
+        stream = iter(source) if class_weight is None else batches.weighted(source, class_weight)
         first = collections.deque(itertools.islice(stream, -(-256 // size)))
         if not first:
             raise ValueError("`consolidate` needs the task's inputs, and received no examples.")

@@ -3,6 +3,7 @@
 import warnings
 
 from keras_conceptor.adapters.convolution import Convolution
+from keras_conceptor.adapters.embedding import Lookup
 from keras_conceptor.adapters.recurrent import Gates
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.protection import Protection
@@ -23,13 +24,12 @@ def warn_if_full(protection: Protection) -> None:
         for site in sites
         if not (site is last and site.method.side == "output")
         if not site.linear.adapter  # A pretrained layer is full, and LoRA needs few directions.
+        if not isinstance(site.linear, Lookup)  # Each word has a row of its own to learn in.
     }
     # Early convolutions fill up at once, and new tasks reuse their filters while others have room.
     has_room = any(quota <= NEARLY_FULL for quota in quotas.values())
     for site, quota in quotas.items():
         if quota > NEARLY_FULL and not (has_room and isinstance(site.linear, Convolution | Gates)):
-            if len(site.used_spectrum()) == 1:  # A table of biases always uses its one direction.
-                continue
             name = site.layer.name
             remedy = f"Add neurons with `grow(model, '{name}', units)`"
             if site.method.side == "input":

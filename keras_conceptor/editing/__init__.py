@@ -5,9 +5,10 @@ from keras_conceptor.editing.merge import merge
 from keras_conceptor.editing.protect import protect
 from keras_conceptor.editing.trade_off import trade_off
 from keras_conceptor.editing.undo import blend, rollback
-from keras_conceptor.editing.update import UpdateRejected, update
+from keras_conceptor.editing.update import UnverifiedWarning, UpdateRejected, update
 
 __all__ = [
+    "UnverifiedWarning",
     "UpdateRejected",
     "add_classes",
     "add_words",

@@ -1,9 +1,11 @@
 """`update`: fit, review, and then consolidate or roll back."""
 
+import contextlib
 import copy
 import dataclasses
 import inspect
 import math
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,16 +13,19 @@ import keras
 import numpy as np
 
 from keras_conceptor import _checks
+from keras_conceptor.backend import internals
+from keras_conceptor.backend.interception import all_of, intercept
 from keras_conceptor.editing import checkpoints
 from keras_conceptor.editing.undo import rollback
 from keras_conceptor.observation import batches
 from keras_conceptor.observation.batches import Batch
-from keras_conceptor.protection import optimizers
+from keras_conceptor.protection import optimizers, structure
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay.tally import DifferentRows
 from keras_conceptor.reviewing import Review, comparing, holding_out, judging
+from keras_conceptor.reviewing.evidence import Slices
+from keras_conceptor.reviewing.figures import Side
 from keras_conceptor.reviewing.holding_out import Split
-from keras_conceptor.reviewing.scoring import Side
 from keras_conceptor.training import attaching, callbacks, checks
 from keras_conceptor.training.functions import consolidate
 from keras_conceptor.training.session import Terms
@@ -63,18 +68,36 @@ class UpdateRejected(RuntimeError):
         return "\n- ".join(lines + self.review.reasons)
 
 
+class UnverifiedWarning(UserWarning):
+    """`update` has kept an update of which one side could not be judged."""
+
+
+@dataclasses.dataclass(frozen=True)
+class _Request:
+    """The arguments of `update` that are not for `fit`."""
+
+    old: Any
+    slices: Slices | None
+    accept: Callable[[Review], bool] | None
+    decay: float | str
+    gamma: float | None
+    corrections: bool
+
+
 def update(
     model: keras.Model,
     x: Any,
     y: Any = None,
     *,
     old: Any = None,
+    slices: Slices | None = None,
     accept: Callable[[Review], bool] | None = None,
     decay: float | str = 1,
+    gamma: float | None = None,
     corrections: bool = False,
     **fit_options: Any,
 ) -> Review:
-    """Trains on new data, reviews the result, and consolidates it if it is sound.
+    """Trains on new data, reviews the result, and consolidates it unless it is rejected.
 
     A tenth of the data is held out for the review, unless there is `validation_data` or the data
     is tiny. All of it is consolidated. On a rejection, an error or Ctrl-C, the model goes back to
@@ -86,16 +109,20 @@ def update(
         x: The new data, in any form that `fit` takes and that can be read more than once.
         y: Its labels, unless `x` carries them.
         old: As for `review`. It is never trained on.
-        accept: A further test, given the `Review` of an update that has passed.
+        slices: As for `review`.
+        accept: A further test, given the `Review` of an update that was not rejected. With
+            `lambda review: review.passed`, an unverified update is rejected too.
         decay: The factor, from 0 to 1, by which all earlier data counts, in this training and from
             now on. Below 1, the review lets old answers give way. With "auto", for data in order
             of time, several are tried, and the one that best predicts the latest rows is used.
+        gamma: The strength of protection in this update, in place of the regularizers' own.
         corrections: Whether these are a few examples that the model gets wrong, with their right
             labels. They then count for more than their number, and none is held out.
-        **fit_options: For `fit`. `validation_split` is the share to hold out.
+        **fit_options: For `fit`. `validation_split` is the share to hold out. If that or
+            `callbacks` is given, the held-out rows give `val_` logs.
 
     Returns:
-        The `Review`.
+        The `Review`. If its verdict is "unverified", an `UnverifiedWarning` says why.
 
     Raises:
         UpdateRejected: If the review fails, or `accept` returns false.
@@ -110,11 +137,12 @@ def update(
     """
     judging.consolidated(model, "update")
     protection, options = attaching.adopt(model), dict(fit_options)
-    _check(model, accept, decay, options)
+    request = _Request(old, slices, accept, decay, gamma, corrections)
+    _check(model, request, options)
     before = protection.state
     try:
         with checkpoints.undone_on_failure(model, callbacks.listed(options.get("callbacks"))):
-            return _update(protection, Batch(x, y), old, accept, decay, corrections, options)
+            return _update(protection, Batch(x, y), request, options)
     except BaseException as error:
         # A `fit` that fails before its first step has put the same state back.
         is_bad_argument = isinstance(error, ValueError | TypeError)
@@ -124,21 +152,15 @@ def update(
 
 
 def _update(
-    protection: Protection,
-    data: Batch,
-    old: Any,
-    accept: Callable[[Review], bool] | None,
-    decay: float | str,
-    corrections: bool,
-    options: dict[str, Any],
+    protection: Protection, data: Batch, request: _Request, options: dict[str, Any]
 ) -> Review:
-    model = protection.model
+    model, decay, corrections = protection.model, request.decay, request.corrections
     steps, share = options.get("steps_per_epoch"), options.pop("validation_split", None) or 0.0
     data = holding_out.checked(Batch(data.x, data.y, options.pop("sample_weight", None)), steps)
-    old = judging.old_data(old)
+    old = judging.old_data(request.old)
     if old is not None:  # So that a fault in it shows before training.
         old = holding_out.checked(old, None, "old")
-        judging.census(protection, comparing.read(model, old))
+        judging.census(protection, comparing.read(model, old), request.slices)
     validation = options.get("validation_data")
     validation = tuple(validation) if isinstance(validation, list) else validation
     validation = judging.old_data(validation, "validation_data")
@@ -146,7 +168,7 @@ def _update(
     steps = steps and holding_out.is_dataset(data.x) and (batches.length_of(data.x) or steps)
     steps = steps or None
     first_pass = holding_out.FirstPass(share) if hasattr(data.x, "element_spec") else None
-    counts = _count_labels(protection, data, steps, first_pass)
+    counts = _count_labels(protection, data, steps, first_pass, request.slices)
     if validation is None and corrections:
         split = latest = Split(data, data, steps, "every correction is to be learned")
     elif validation is None:
@@ -164,35 +186,60 @@ def _update(
             "this dataset. Give arrays, or the latest data as `validation_data`."
         )
     if split.train is not data and holding_out.is_dataset(data.x):
-        held = judging.census(protection, split.read(model))[0]
-        if any(holding_out.starves(held[name], counts[name], share) for name in held):
+        held = judging.census(protection, split.read(model)).classes
+        if any(holding_out.starves(held[name], counts.classes[name], share) for name in held):
             split = Split(data, data, None, holding_out.STARVED)
 
-    factor = _best_decay(protection, latest, options, share) if decay == "auto" else float(decay)
-    terms = Terms(factor, CORRECTIONS_WEIGHT * corrections, True, size := DifferentRows())
-    _fit(protection, split, terms, options, share)
+    verbose = options.get("verbose", "auto")
+    with _with_gamma(model, request.gamma):
+        if decay == "auto":
+            _announce("Choosing the decay", verbose)
+        factor = (
+            _best_decay(protection, latest, options, share) if decay == "auto" else float(decay)
+        )
+        terms = Terms(factor, CORRECTIONS_WEIGHT * corrections, True, size := DifferentRows())
+        _announce("Training", verbose)
+        _fit(protection, split, terms, options, share)
     if steps and size.covering > steps:
         steps = size.covering
         counts = _count_labels(protection, data, steps)
         split = dataclasses.replace(split, steps=steps) if split.not_held_out else split
     leeway = 1.0 if decay == "auto" and not latest.not_held_out else 1 - factor
-    review = judging.judge(
-        protection, split.read(model), old, counts, factor, leeway, split.not_held_out, corrections
+    class_weight = options.get("class_weight")
+    given = judging.Circumstances(
+        counts, factor, leeway, split.not_held_out, corrections, class_weight
     )
-    if review.passed and accept is not None and not accept(review):
+    _announce("Reviewing", verbose)
+    review = judging.judge(protection, split.read(model), old, request.slices, given)
+    if not review.reasons and request.accept is not None and not request.accept(review):
         review = dataclasses.replace(review, reasons=["`accept` refused the update."])
-    if not review.passed:
+    if review.reasons:
         raise UpdateRejected(review)
+    if review.unknowns:  # First, so that the update is undone if warnings are errors.
+        text = "\n- ".join(["The update is kept, but it is unverified.", *review.unknowns])
+        warnings.warn(text, UnverifiedWarning, stacklevel=3)
+    _announce("Consolidating", verbose)
     consolidate(
         model,
         data.x,
         data.y,
         sample_weight=data.weights,
+        class_weight=class_weight,
         decay=factor,
         steps=steps or batches.length_of(data.x),
-        verbose=options.get("verbose", "auto"),
+        verbose=verbose,
     )
     return review
+
+
+def _announce(stage: str, verbose: int | str) -> None:
+    if verbose:
+        internals.print_message(f"{stage}:")
+
+
+def _with_gamma(model: keras.Model, gamma: float | None) -> contextlib.AbstractContextManager[None]:
+    methods = {id(site.method): site.method for site in structure.sites_of(model)}.values()
+    return all_of([intercept(each, "gamma", gamma) for each in methods if gamma is not None])
 
 
 def _count_labels(
@@ -200,7 +247,8 @@ def _count_labels(
     data: Batch,
     steps: int | None,
     first_pass: holding_out.FirstPass | None = None,
-) -> judging.Counts:
+    slices: Slices | None = None,
+) -> judging.LabelCounts:
     """Reads all labels, and raises for any that training cannot use or a review would fail."""
     model, limits = protection.model, checks.label_limits(protection)
 
@@ -210,10 +258,11 @@ def _count_labels(
             checks.require_known_labels(protection, batch.y, limits)
             yield batch
 
-    counts, faults = judging.census(protection, checked())
-    if faults:
+    if (counts := judging.census(protection, checked(), slices)).faults:
         unseen = Side("nothing: the update was refused before training")
-        raise UpdateRejected(Review(model.name, [x.text for x in faults], [], unseen, unseen))
+        raise UpdateRejected(
+            Review(model.name, counts.faults, [], unseen, unseen, rows=counts.rows)
+        )
     return counts
 
 
@@ -227,11 +276,18 @@ def choose_decay(losses: Mapping[float, Sequence[float]]) -> float:
     )
 
 
-def _check(model: keras.Model, accept: Any, decay: Any, options: dict[str, Any]) -> None:
+def _check(model: keras.Model, request: _Request, options: dict[str, Any]) -> None:
+    accept, decay, slices = request.accept, request.decay, request.slices
     if not model.compiled:
         raise ValueError("You must call `compile()` before `update`.")
     if accept is not None and not callable(accept):
         raise ValueError(f"`accept` must be a function of a review. Received: accept={accept!r}")
+    if slices is not None and not callable(slices):
+        raise ValueError(f"`slices` must be a function of the inputs. Received: slices={slices!r}")
+    if request.gamma is not None:
+        _checks.number("gamma", request.gamma)
+        if not any("gamma" in vars(site.method) for site in structure.sites_of(model)):
+            raise ValueError("This model's method has no `gamma`. Leave it out.")
     if isinstance(decay, str) and decay != "auto":
         raise ValueError(f"`decay` must be from 0 to 1, or 'auto'. Received: decay={decay!r}")
     if not isinstance(decay, str):
@@ -244,7 +300,9 @@ def _check(model: keras.Model, accept: Any, decay: Any, options: dict[str, Any])
 def _fit(
     protection: Protection, split: Split, terms: Terms, options: dict[str, Any], share: float
 ) -> None:
-    if share and not split.not_held_out and options.get("validation_data") is None:
+    # Validation takes a refit in each epoch, so it is done only if asked for or if logs are read.
+    is_wanted = share or callbacks.listed(options.get("callbacks"))
+    if is_wanted and not split.not_held_out and options.get("validation_data") is None:
         held = split.held
         options = {
             **options,

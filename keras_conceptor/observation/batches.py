@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import numbers
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -196,6 +196,22 @@ def in_pieces(model: keras.Model, source: Iterable[Batch]) -> Iterator[Batch]:
     for batch in source:
         rows = sizes.rows_at_once(model, batch.x, len(batch))
         yield from (batch[start : start + rows] for start in range(0, len(batch), rows))
+
+
+def weighted(source: Iterable[Batch], class_weight: Mapping[int, float]) -> Iterator[Batch]:
+    """With the weight of each row's class as its sample weight, as `fit` has it."""
+    for batch in source:
+        if batch.y is None or keras.tree.is_nested(batch.y) or batch.weights is not None:
+            raise ValueError(
+                "`class_weight` needs the labels of a single output, and no sample weights."
+            )
+        weights = internals.weights_of_classes(batch.y, class_weight)
+        if not (np.isfinite(weights) & (weights >= 0)).all():
+            raise ValueError(
+                f"Class weights must be finite and not negative. Received: {class_weight}"
+            )
+        if weights.any():
+            yield Batch(batch.x, batch.y, weights)[weights > 0]
 
 
 def is_stream(x: Any) -> bool:

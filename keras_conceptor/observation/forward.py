@@ -68,11 +68,13 @@ class Answers:
 
     Attributes:
         masks: For each output, which positions are not padding; `None` if all count.
+        states: What `carried_variables` hold after each batch.
     """
 
     outputs: Any
     logits: list[np.ndarray | None]
     masks: list[np.ndarray | None]
+    states: Sequence[np.ndarray] = ()
 
     @property
     def mask(self) -> np.ndarray | None:
@@ -139,7 +141,8 @@ def answers(
         with all_of([intercept(layer, "call", head(matrix)) for layer, matrix in pairs]):
             outputs = protection.model(x, training=False)
         flat = keras.tree.flatten(outputs)
-        return outputs, list(map(internals.logits_of, flat)), list(map(internals.mask_of, flat))
+        logits, masks = (list(map(x, flat)) for x in (internals.logits_of, internals.mask_of))
+        return outputs, logits, masks, [x.value for x in carried_variables(protection.model)]
 
     # A head is a constant of the trace. The old one and the new one each keep their own.
     name = f"answers {bool(heads)} {bool(heads) and changes is not None}"
@@ -194,6 +197,12 @@ def evaluate(
 def state_of(model: keras.Model) -> list[keras.Variable]:
     """All that a call of the model reads."""
     return [*structure.variables_of(model), *internals.seed_states(model)]
+
+
+def carried_variables(model: keras.Model) -> list[keras.Variable]:
+    """The states that recurrent layers carry from one batch to the next."""
+    layers = structure.layers_of(model, keras.layers.RNN)
+    return keras.tree.flatten([each.states for each in layers if each.stateful])
 
 
 def uncounted(metrics: list[keras.Metric]) -> contextlib.AbstractContextManager[None]:

@@ -52,6 +52,15 @@ def has_compiled_loss(model: keras.Model) -> bool:
     return internals.compile_arguments(model).get("loss") is not None
 
 
+def has_stock_loss(model: keras.Model) -> bool:
+    """Whether all of it is Keras's own, so that labels are known to mean what they usually do."""
+    compiled = [x for x in keras.tree.flatten(internals.compile_arguments(model).get("loss")) if x]
+    modules = ["keras." if isinstance(x, str) else getattr(x, "__module__", "") for x in compiled]
+    return (
+        bool(modules) and all(x.startswith("keras.") for x in modules) and not has_own_step(model)
+    )
+
+
 def read(
     model: keras.Model, outputs: Any, squashed: list[bool], spreads: Sequence[float | None]
 ) -> list[OutputLoss]:

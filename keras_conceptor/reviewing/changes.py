@@ -1,9 +1,10 @@
 """Counting the old answers that changed, and deciding whether that is harm."""
 
 import collections
+import functools
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,10 +30,15 @@ FALSE_ALARM = 0.025
 CALIBRATION_POWER, _MARGIN_BINS = 0.5, np.array([0.5, 1, 2, 3, 4.5, 6, 8, 11])
 
 
+def errors_allowed(tests: int = 1) -> float:
+    """The standard errors that noise alone seldom passes, in any of that many tests."""
+    return statistics.NormalDist().inv_cdf(1 - FALSE_ALARM / tests)
+
+
 def lower_bound(share: Any, count: Any, tests: int = 1) -> Any:
     """Wilson's bound on a share that was seen in `count` examples, in one of that many tests."""
     count = np.maximum(count, 1e-9)
-    noise = statistics.NormalDist().inv_cdf(1 - FALSE_ALARM / tests) ** 2 / count
+    noise = errors_allowed(tests) ** 2 / count
     share = np.clip(share - 0.5 / count, 0, 1)  # The correction for continuity.
     margin = np.sqrt(noise * share * (1 - share) + noise**2 / 4)
     return (share + noise / 2 - margin) / (1 + noise)
@@ -46,12 +52,12 @@ def key_of(name: Name, label: int | None) -> Any:
 def describe(key: Any) -> str:
     name, label = key if isinstance(key, tuple) else (None, key)
     parts = [] if name is None else [f"task {name}" if isinstance(name, int) else f"'{name}'"]
-    return ", ".join(parts + ([] if label is None else [f"class {label}"])) or "the output"
+    return " of ".join(([] if label is None else [f"class {label}"]) + parts) or "the output"
 
 
 def listed(keys: list[Any], most: int = 3) -> str:
-    more = f" and {len(keys) - most:,} more" if len(keys) > most else ""
-    return "; ".join(map(describe, keys[:most])) + more
+    words = [*map(describe, keys[:most]), *[f"{len(keys) - most:,} more"] * (len(keys) > most)]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 
 def ratio(part: Any, whole: Any) -> Any:
@@ -88,6 +94,8 @@ class ChangeCounts:
     def __init__(self, chunks: Iterable[list[Pair]] = ()) -> None:
         self.classes: dict[Name, Any] = collections.defaultdict(sums)
         self.numbers: dict[Name, Any] = collections.defaultdict(sums)
+        #: The outputs whose classes are words or pixels, which count as one: see `pool`.
+        self.pooled: set[Name] = set()
         # By bin of the old margin: the weight of what changed, and of all.
         self._shares: dict[Any, Any] = collections.defaultdict(float)
         for pairs in chunks:
@@ -125,9 +133,28 @@ class ChangeCounts:
             shares.append(ratio(changed @ factors, every @ factors))
         return float(max(shares))
 
+    def pool(self, names: Iterable[Name], are_words: bool) -> None:
+        """Once all is added, for outputs whose classes mean nothing to a reader.
+
+        All words count as one class. The probabilities of pixels count as real numbers.
+        """
+        self.pooled = set(names).intersection(self.classes)
+        for name in self.pooled:
+            each = self.classes.pop(name)
+            if are_words:
+                self.classes[name].update({k: np.sum(x, keepdims=True) for k, x in each.items()})
+                self.classes[name]["examples"] = each["examples"].max(keepdims=True)
+                continue
+            rows, mean = each["rows"], each["chances"] / each["rows"]
+            moved = ratio(each["moved"], np.sum(each["chances squared"] / rows - mean**2))
+            self.numbers[name].update(moved=moved, weight=rows, n=each["examples"].max() or 1)
+
+    def key(self, name: Name, label: int) -> Any:
+        return key_of(name, None if name in self.pooled else label)
+
     def by_class(self) -> dict[Any, float]:
         return {
-            key_of(name, label): float(each["lost"][label] / each["held"][label])
+            self.key(name, label): float(each["lost"][label] / each["held"][label])
             for name, each in self.classes.items()
             for label in np.flatnonzero(each["held"]).tolist()
         }
@@ -136,33 +163,35 @@ class ChangeCounts:
         """What was lost beyond the limits, with `leeway` added to each."""
         harms = []
         for name, each in self.numbers.items():
-            rise = each["error"] / each["weight"]
-            noise = math.sqrt(max(each["error squared"] / each["weight"] - rise**2, 0) / each["n"])
+            moved = each["moved"] / each["weight"]
+            spread = math.sqrt(
+                max(each["moved squared"] / each["weight"] - moved**2, 0) / each["n"]
+            )
             # Noisy labels vary more than the answers do, and so do the answers of two retrainings.
-            limit = min(LIMIT * (1 + each["noise"] / each["weight"]), CLASS_LIMIT)
-            if min(rise - 2 * noise * allow_for_noise, 1) > limit + leeway:
-                moved = math.sqrt(each["moved"] / each["weight"])
+            limit = min(LIMIT * (1 + each["noise"]), CLASS_LIMIT)
+            if min(moved - 2 * spread * allow_for_noise, 1) > limit + leeway:
                 where = describe(key_of(name, None))
-                harms.append(
-                    Harm(f"the old values of {where} moved by {moved:.0%} of their spread")
-                )
-        for name, each in self.classes.items():
-            harms += _harms_to_classes(name, each, leeway, allow_for_noise)
-        return harms
+                text = f"the old values of {where} moved by {moved**0.5:.0%} of their spread"
+                harms.append(Harm(text))
+        return harms + self.harms_to_classes(leeway, allow_for_noise)
+
+    def harms_to_classes(self, leeway: float = 0.0, allow_for_noise: bool = True) -> list[Harm]:
+        return [
+            harm
+            for name, each in self.classes.items()
+            for harm in _harms(functools.partial(self.key, name), each, leeway, allow_for_noise)
+        ]
+
+    def moved(self) -> dict[Name, float]:
+        """For each output of real numbers, its mean squared change over its variance."""
+        return {name: float(x["moved"] / x["weight"]) for name, x in self.numbers.items()}
 
     def _add_numbers(self, pair: Pair) -> None:
-        truth = pair.before if pair.truth is None else pair.truth
-        moved, now, then = (
-            np.mean(((a - b).astype(np.float64) / pair.spread) ** 2, axis=1)
-            for a, b in ((pair.after, pair.before), (pair.after, truth), (pair.before, truth))
-        )
+        moved = np.mean(((pair.after - pair.before).astype(np.float64) / pair.spread) ** 2, axis=1)
         each = self.numbers[pair.name]
         each["moved"] += moved @ pair.weight
-        each["error"] += (now - then) @ pair.weight
-        each["error squared"] += (now - then) ** 2 @ pair.weight
-        each["noise"] += (
-            pair.noise * pair.weight.sum() if pair.truth is None else then @ pair.weight
-        )
+        each["moved squared"] += moved**2 @ pair.weight
+        each["noise"] = pair.noise
         each["weight"] += pair.weight.sum()
         each["n"] += len(np.unique(pair.example))
 
@@ -173,15 +202,19 @@ class ChangeCounts:
         was, is_new, now = pair.said(before), now[:, pair.width :].any(axis=1), now[:, old]
         lost, gained = was & ~now, now & ~was
         if pair.truth is not None:
-            worth, sample_gap = 1.0 * pair.truth[:, old], 1.0 * ~pair.truth[:, old]
+            worth, worth_of_no = 1.0 * pair.truth[:, old], 1.0 * ~pair.truth[:, old]
             each["harm"] -= np.sum(worth * gained, axis=0)
         elif pair.kind == "many":
-            worth = sample_gap = np.abs(2 * before - 1)
+            worth = worth_of_no = np.abs(2 * before - 1)
             each["harm"] -= np.sum(worth * was * _usual_change(before, 1 - before), axis=0)
         else:
             second, first = np.hsplit(np.partition(before, -2, axis=1)[:, -2:], 2)
-            worth = sample_gap = first - second
+            worth = worth_of_no = first - second
             each["harm"] -= np.sum(worth * was * _usual_change(first, second), axis=0)
+        each["rows"] += pair.weight.sum()
+        each["chances"] += pair.weight @ before
+        each["chances squared"] += pair.weight @ before**2
+        each["moved"] += pair.weight @ np.sum((pair.after[:, old] - before) ** 2, axis=1)
         each["held"] += pair.weight @ was
         each["lost"] += pair.weight @ lost
         each["count"] += was.sum(axis=0)
@@ -189,7 +222,7 @@ class ChangeCounts:
         each["worth"] += np.sum(worth * was, axis=0)
         each["harm"] += np.sum(worth * lost, axis=0)
         if pair.kind == "many":
-            each["raised"] += np.sum(sample_gap * gained, axis=0)
+            each["raised"] += np.sum(worth_of_no * gained, axis=0)
         else:
             each["to new"] += np.sum((worth * lost)[is_new], axis=0)
         return (lost | gained).any(axis=1)
@@ -207,14 +240,21 @@ def _usual_change(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return special.ndtr(np.log((second + 1e-30) / (first + 1e-30)) / RETRAINING_NOISE)
 
 
-def _harms_to_classes(name: Name, each: Any, leeway: float, allow_for_noise: bool) -> list[Harm]:
+def harm_by_class(each: Any) -> tuple[np.ndarray, np.ndarray]:
+    """From the sums of one output: the share of each class's worth that is lost, and its count."""
+    worth = each["worth"]
+    forgiven = np.minimum(each["to new"], TO_NEW_CLASSES * worth)
+    return ratio(each["harm"] - forgiven, worth), each["examples"] * ratio(worth, each["count"])
+
+
+def _harms(
+    key: Callable[[int], Any], each: Any, leeway: float, allow_for_noise: bool
+) -> list[Harm]:
     def bound(share: Any, count: Any, tests: int = 1) -> Any:
         return lower_bound(share, count, tests) if allow_for_noise else share
 
     worth, raised, harms = each["worth"], each["raised"], []
-    forgiven = np.minimum(each["to new"], TO_NEW_CLASSES * worth)
-    share = ratio(each["harm"] - forgiven, worth)
-    count = each["examples"] * ratio(worth, each["count"])
+    share, count = harm_by_class(each)
     # Each class counts alike, whatever its size, unless too little of it was seen to tell.
     say = count / (count + 1 / LIMIT)
     mean, total = ratio(say @ share, say.sum()), ratio(say.sum() ** 2, ratio(say**2, count).sum())
@@ -223,7 +263,7 @@ def _harms_to_classes(name: Name, each: Any, leeway: float, allow_for_noise: boo
         suffering |= share >= mean
     if suffering.any():
         labels = [x for x in np.argsort(-share * say).tolist() if suffering[x]]
-        keys, lost = [key_of(name, x) for x in labels], ratio(each["lost"], each["held"])
+        keys, lost = list(map(key, labels)), ratio(each["lost"], each["held"])
         text = f"{describe(keys[0])} lost {lost[labels[0]]:.0%} of its old answers"
         text += f" (also hit: {listed(keys[1:])})" if keys[1:] else ""
         harms.append(Harm(text, bool(2 * np.sum(each["to new"]) > each["harm"].sum())))
@@ -234,6 +274,6 @@ def _harms_to_classes(name: Name, each: Any, leeway: float, allow_for_noise: boo
         bound(ratio(raised, holders), units * holders, len(worth)) > 0.5 + leeway
     )
     if len(flooded):
-        keys = [key_of(name, label) for label in flooded.tolist()]
+        keys = list(map(key, flooded.tolist()))
         harms.append(Harm(f"many old inputs that did not have it now get {listed(keys)}"))
     return harms

@@ -1,7 +1,7 @@
 """A model's answers at the last `consolidate` and now, side by side, in chunks of bounded size."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -11,6 +11,7 @@ from keras_conceptor.algebra.mixtures import Examples
 from keras_conceptor.backend import internals
 from keras_conceptor.observation import batches, forward, losses
 from keras_conceptor.observation.batches import Batch, Source
+from keras_conceptor.observation.labels import Labels
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.outputs import losses_of, old_widths
 from keras_conceptor.protection.protection import Protection
@@ -22,6 +23,8 @@ from keras_conceptor.state.replay_memory import ReplayMemory
 # rows lacks directions, in which training has held nothing, so there they get noise.
 _SPREAD = 2.0
 _CHUNK_FLOATS = 2**22
+# A class that did not exist has a logit this far below the others: a chance of 1e-7, Keras's least.
+_ABSENT = 16.0
 
 #: What tells outputs apart: a task's number, an output's name, or `None` if there is only one.
 Name = int | str | None
@@ -61,11 +64,40 @@ class Pair:
             return np.abs(np.log(old + 1e-30) - np.log(1 - old + 1e-30)).min(axis=1)
         return np.diff(np.log(np.partition(self.before, -2)[:, -2:] + 1e-30))[:, 0]
 
+    def of_examples(self, is_wanted: np.ndarray) -> "Pair":
+        rows, names = is_wanted[self.example], ("before", "after", "example", "weight", "truth")
+        return replace(
+            self, **{x: batches.each(lambda a: a[rows], getattr(self, x)) for x in names}
+        )
+
     def said(self, probabilities: np.ndarray) -> np.ndarray:
         """Whether each class is the answer, or one of them."""
         if self.kind == "many":
             return probabilities > 0.5
         return probabilities.argmax(axis=1)[:, None] == np.arange(probabilities.shape[1])
+
+
+@dataclass
+class Compared:
+    """One batch, with the model's outputs before and after, as they are and as `pairs`.
+
+    Attributes:
+        batch: Its labels have a column for each class, also for one that came after them.
+        masks: For each output, which positions are not padding.
+        labels: For each of the pairs, as they were given.
+    """
+
+    batch: Batch
+    outputs: tuple[Any, Any]
+    masks: list[np.ndarray | None]
+    pairs: list[Pair]
+    labels: list[np.ndarray | None]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """For each example, its real positions in all outputs."""
+        counts = [np.bincount(each.example, minlength=len(self.batch)) for each in self.pairs]
+        return sum(counts, np.zeros(len(self.batch), int))
 
 
 def pair_of(
@@ -74,7 +106,7 @@ def pair_of(
     old: np.ndarray,
     new: np.ndarray,
     masks: Iterable[np.ndarray | None] = (),
-    y: np.ndarray | None = None,
+    labels: Labels | None = None,
     weight: np.ndarray | None = None,
 ) -> Pair:
     """From logits or real numbers, with the classes last. Where a mask is 0 is left out."""
@@ -82,12 +114,10 @@ def pair_of(
     for mask in masks:
         if mask is not None and mask.size == real.size:
             real &= mask.reshape(real.shape) > 0
-    if y is not None:
-        truth, known = read_labels(loss, y, new.shape)
-        if known.size != real.size:
-            raise _misfit(y, new.shape)
-        real &= known.reshape(real.shape)
-        truth = truth.reshape(real.size, -1)[real.ravel()]
+    if labels is not None and labels.weights.shape == real.shape:
+        truth, is_known = truth_of(loss, labels)
+        real &= is_known
+        truth = truth[real]
     example = np.nonzero(real)[0]
     old, new = old[real].astype(np.float32), new[real].astype(np.float32)
     kind, width = kind_of(loss, new.shape[1]), old.shape[1]
@@ -119,34 +149,47 @@ def kind_of(loss: OutputLoss, width: int) -> str:
     return "many" if loss.family == "sigmoid" and width > 1 else "one"
 
 
-def read_labels(
-    loss: OutputLoss, y: np.ndarray, shape: tuple[int, ...]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Labels for scores of that rank and width, as `Pair.truth`, and which rows have one."""
-    width = shape[-1]
-    if y.dtype.kind not in "biuf":
-        raise ValueError(f"The labels must be numbers. Received labels of dtype {y.dtype}.")
-    has_columns = y.ndim == len(shape) and y.shape[loss.axis] > 1
-    if loss.family == "softmax" and not has_columns:
-        y = y.reshape(-1, 1)
-        known = (y[:, 0] >= 0) & (y[:, 0] != loss.ignored)
-        if (needed := y[known].max(initial=0) + 1) > width:
-            raise ValueError(
-                f"The labels have {needed:.0f} classes, and the model's output has {width}. Make "
-                f"room for them first: `model = add_classes(model, {needed - width:.0f})`."
-            )
-        return y == np.arange(width), known
-    rows = np.moveaxis(y, loss.axis, -1).reshape(-1, y.shape[loss.axis]) if has_columns else None
-    rows = y.reshape(-1, 1) if rows is None else rows
-    if rows.shape[1] > width or (rows.shape[1] < width and not loss.of_classes):
-        raise _misfit(y, shape)
-    known = np.isfinite(rows).all(axis=1)
+def truth_of(loss: OutputLoss, labels: Labels) -> tuple[np.ndarray, np.ndarray]:
+    """As `Pair.truth`, by position, and which positions have a label."""
+    is_known, values = labels.weights > 0, labels.values
     if not loss.of_classes:
-        return rows.astype(np.float64), known
+        return values, is_known & np.isfinite(values).all(axis=-1)
     if loss.family == "softmax":
-        return rows.argmax(axis=1)[:, None] == np.arange(width), known & rows.any(axis=1)
-    yes = np.pad(rows > 0.5, ((0, 0), (0, width - rows.shape[1])))  # Old labels lack new columns.
-    return (yes if width > 1 else np.hstack([~yes, yes])), known
+        is_known &= labels.is_sparse or values.any(axis=-1)
+        return labels.classes(loss)[..., None] == np.arange(labels.width), is_known
+    yes = values > 0.5
+    return (yes if labels.width > 1 else np.concatenate([~yes, yes], axis=-1)), is_known
+
+
+def labels_of(
+    model: keras.Model, loss: OutputLoss, y: np.ndarray | None, shape: tuple[int, ...]
+) -> Labels | None:
+    """Raises if they cannot be meant for scores of that shape. Another loss may read any labels."""
+    labels = Labels.read(loss, y, None, shape)
+    if labels is None and y is not None and loss.of_classes and loss.aligned:
+        is_sparse = y.dtype.kind in "iuf" and loss.family == "softmax" and y.ndim < len(shape)
+        if is_sparse and (missing := int(y.max()) + 1 - shape[-1]) > 0:
+            raise ValueError(
+                f"The labels have {shape[-1] + missing} classes, and the model's output has "
+                f"{shape[-1]}. Make room for them first: `model = add_classes(model, {missing})`."
+            )
+        is_alike = y.dtype.kind in "biuf" and y[0].size == np.prod(shape[1:])
+        if losses.has_stock_loss(model) and not is_alike:
+            raise ValueError(
+                f"The labels do not fit the model's output, of shape {(None, *shape[1:])}. "
+                f"Received labels of shape {(None, *y.shape[1:])} and dtype {y.dtype}."
+            )
+    return labels
+
+
+def widened(y: np.ndarray | None, loss: OutputLoss, old: int, shape: tuple[int, ...]) -> Any:
+    """Labels with a column for each of the `old` classes get one of zeros for each new class."""
+    has_columns = y is not None and y.ndim == len(shape) and y.shape[loss.axis] == old < shape[-1]
+    if y is None or not has_columns:
+        return y
+    margins = [(0, 0)] * y.ndim
+    margins[loss.axis] = (0, shape[-1] - old)
+    return np.pad(y, margins)
 
 
 def read(
@@ -169,31 +212,66 @@ def old_task(protection: Protection) -> int:
     return progress.selected if progress.selected < progress.finished else progress.last
 
 
-def on_batches(protection: Protection, data: Iterable[Batch], task: int) -> Iterator[list[Pair]]:
-    """With heads, under that task's."""
+def on_batches(protection: Protection, data: Iterable[Batch], task: int) -> Iterator[Compared]:
+    """With heads, under that task's. Stateful layers start from zeros, and carry their states."""
     model = protection.model
-    last = {id(weight): value for weight, value in protection.last_values()}
     known = losses_of(protection, protection.head_key(task))
     is_new = bool(protection.heads) and task >= protection.progress.finished
     widths = old_widths(protection) if known and not protection.heads else None
-    output_losses = known
+    carried = forward.carried_variables(model)
+    present = {id(each): np.zeros(each.shape, each.dtype) for each in carried}
+    last = {id(weight): value for weight, value in protection.last_values()} | present
+    if carried:
+        size = carried[0].shape[0]
+        data = (x[start : start + size] for x in data for start in range(0, len(x), size))
     for batch in data:
-        new = run(protection, batch.x, task)
-        old = None if is_new else run(protection, batch.x, task, last)
-        output_losses = output_losses or (old or new).read_losses(model)
-        labels, weights = (losses.per_output(model, x, new.outputs) for x in batch.parts[1:])
-        pairs = []
-        for place, (index, name) in enumerate(names_of(model, output_losses).items()):
-            loss = output_losses[index]
-            after = new.scores(index, loss)
-            before = after[..., :0] if old is None else old.scores(index, loss)
-            before = before[..., : widths[place]] if widths and loss.of_classes else before
-            real = (new.masks[index], weights[index])
-            # Some losses read labels in a way of their own, such as one for several quantiles.
-            y = labels[index] if loss.aligned else None
-            y = y if y is None or loss.of_classes or y.size == after.size else None
-            pairs.append(pair_of(name, loss, before, after, real, y))
-        yield pairs
+        new = run(protection, batch.x, task, present)
+        old = None if is_new else run(protection, batch.x, task, last, is_last=True)
+        for values, each in ((present, new), (last, old or new)):
+            values.update(zip(map(id, carried), each.states, strict=True))
+        known = known or (old or new).read_losses(model)
+        yield _compared(model, batch, old, new, known, widths)
+
+
+def _compared(
+    model: keras.Model,
+    batch: Batch,
+    old: forward.Answers | None,
+    new: forward.Answers,
+    output_losses: list[OutputLoss],
+    widths: list[int] | None,
+) -> Compared:
+    labels, weights = (losses.per_output(model, x, new.outputs) for x in batch.parts[1:])
+    then, now = (keras.tree.flatten(each.outputs) for each in (old or new, new))
+    pairs, wider = [], {}
+    for place, (index, name) in enumerate(names_of(model, output_losses).items()):
+        loss, y = output_losses[index], labels[index]
+        after = new.scores(index, loss)
+        before = after[..., :0] if old is None else old.scores(index, loss)
+        if widths and (widths[place] or after.shape[-1]) < after.shape[-1]:
+            wider[id(y)] = widened(y, loss, widths[place], after.shape)
+            if loss.of_classes:
+                before = before[..., : widths[place]]
+                then[index] = _without_new_classes(loss, then[index], widths[place])
+            if loss.family == "sigmoid" and wider[id(y)] is not y:  # Nobody has marked those.
+                now[index] = _without_new_classes(loss, now[index], widths[place])
+            y = wider[id(y)]
+        read, masks = labels_of(model, loss, y, after.shape), (new.masks[index], weights[index])
+        pairs.append(pair_of(name, loss, before, after, masks, read))
+    batch = Batch(batch.x, batches.each(lambda y: wider.get(id(y), y), batch.y), batch.weights)
+    then, now = (keras.tree.pack_sequence_as(new.outputs, each) for each in (then, now))
+    given = [labels[index] for index in names_of(model, output_losses)]
+    return Compared(batch, (then, now), new.masks, pairs, given)
+
+
+def _without_new_classes(loss: OutputLoss, output: np.ndarray, width: int) -> np.ndarray:
+    output = np.moveaxis(output, loss.axis, -1).copy()
+    output[..., width:] = 0
+    if not loss.squashed:
+        output[..., width:] = output.min(axis=-1, keepdims=True) - _ABSENT
+    elif loss.family == "softmax":
+        output /= np.maximum(output.sum(axis=-1, keepdims=True), np.finfo("f").tiny)
+    return np.moveaxis(output, -1, loss.axis)
 
 
 def on_examples(
@@ -265,13 +343,16 @@ def names_of(model: keras.Model, output_losses: list[OutputLoss]) -> dict[int, N
 
 
 def run(
-    protection: Protection, x: Any, task: int, last: forward.Values | None = None
+    protection: Protection,
+    x: Any,
+    task: int,
+    changes: forward.Values | None = None,
+    is_last: bool = False,
 ) -> forward.Answers:
-    """Under that task's heads: as they are now, or with the `last` weights as they were then."""
-    is_at_hand = last is None and task == protection.progress.selected
-    heads = [] if is_at_hand else protection.heads
-    matrices = [each.head(task) if last is None else each.finished_head(task) for each in heads]
-    return forward.answers(protection, x, last, heads=matrices)
+    """Under that task's heads: as they are now, or as they were at the last `consolidate`."""
+    heads = protection.heads if is_last or task != protection.progress.selected else []
+    matrices = [each.finished_head(task) if is_last else each.head(task) for each in heads]
+    return forward.answers(protection, x, changes or None, heads=matrices)
 
 
 def _chunk(model: keras.Model) -> int:
@@ -283,10 +364,3 @@ def _link(kind: str, scores: np.ndarray) -> np.ndarray:
         return scores if kind == "numbers" else (1 + np.tanh(scores / 2)) / 2
     powers = np.exp(scores - scores.max(axis=1, keepdims=True))
     return powers / powers.sum(axis=1, keepdims=True)
-
-
-def _misfit(y: np.ndarray, shape: tuple[int, ...]) -> ValueError:
-    return ValueError(
-        f"The labels do not fit the model's output, of shape {(None, *shape[1:])}. "
-        f"Received labels of shape {(None, *y.shape[1:])}."
-    )

@@ -12,7 +12,7 @@ import numpy as np
 from keras_conceptor.observation import batches
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.reviewing import comparing
-from keras_conceptor.reviewing.labels import ENOUGH
+from keras_conceptor.reviewing.findings import ENOUGH
 
 #: The share that is held out: at least `ENOUGH` rows, and no more than a review needs.
 SHARE, MAX_ROWS = 0.1, 5000
@@ -22,8 +22,8 @@ MAX_SHARE = 0.2
 _MAX_BATCHES = 128
 # Up to this many bytes of a dataset's held-out batches stay in memory. More are read again.
 _MAX_KEPT_BYTES = 2**28
-NO_ORDER = "the dataset may give other batches in each epoch (give `validation_data`)"
-STARVED = "whole batches would take most of a class from training (give `validation_data`)"
+NO_ORDER = "the dataset may give other batches in each epoch"
+STARVED = "whole batches would take most of a class from training"
 
 
 @dataclasses.dataclass(frozen=True)

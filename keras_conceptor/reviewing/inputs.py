@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_conceptor.algebra import mixtures
 from keras_conceptor.reviewing.changes import ratio
-from keras_conceptor.reviewing.labels import Finding
+from keras_conceptor.reviewing.findings import Finding
 from keras_conceptor.state.replay_memory import ReplayMemory
 
 #: A dark camera or a worn sensor changes sizes by less than the first factor, which earns a note.
@@ -15,11 +15,9 @@ from keras_conceptor.state.replay_memory import ReplayMemory
 SCALE_FACTOR, UNIT_FACTOR = 4.0, 10.0
 #: A column has moved if its mean is this many standard deviations off, or its spread that factor.
 FAR = 2.0
-#: Inputs are familiar if their columns' means moved by less than this many standard deviations.
-NEAR = 0.3
 # A column that hardly varies, as a rare flag, is measured against this share of the usual spread.
 _FLOOR = 0.25
-_FEW = 6
+_FEW, _ALIKE = 6, 0.2
 
 #: By column, the mean and the standard deviation.
 Moments = tuple[np.ndarray, np.ndarray]
@@ -27,9 +25,9 @@ Moments = tuple[np.ndarray, np.ndarray]
 
 def compare(
     memory: ReplayMemory, numbers: np.ndarray, are_features: bool, has_new_classes: bool
-) -> tuple[list[Finding], bool]:
-    """The oddities of these encoded rows, and whether they are familiar."""
-    shares, width = memory.masses / memory.masses.sum(), numbers.shape[1]
+) -> list[Finding]:
+    """The oddities of these encoded rows."""
+    shares = memory.masses / memory.masses.sum()
     mean = shares @ [each.mean for each in memory.components]
     old = mean, np.sqrt(mixtures.variances(memory.components))
     new = numbers.mean(axis=0, dtype=np.float64), numbers.std(axis=0, dtype=np.float64)
@@ -45,8 +43,7 @@ def compare(
             findings += _rescaled("the frozen layers' output", before, now)
         else:
             findings += oddities(name, before, now, len(numbers), has_new_classes)
-    moved = np.mean(_shift(old, new, _floor(old)) ** 2) if width else 0
-    return findings, bool(not findings and moved < NEAR**2 + 2 / len(numbers))
+    return findings
 
 
 def oddities(
@@ -59,17 +56,28 @@ def oddities(
     floor = _floor(old)
     distances = _distance(old, new, floor, rows)
     far = [x for x in np.argsort(-distances).tolist() if distances[x] > 1]
+    moved = np.flatnonzero(distances > 0.5).tolist()
     # Among many columns that moved, two would have changed places by chance.
-    for pair in map(list, itertools.combinations(sorted(far), 2)) if len(far) <= _FEW else ():
+    for pair in map(list, itertools.combinations(moved, 2)) if len(moved) <= _FEW else ():
         crossed = (old[0][pair], old[1][pair]), (new[0][pair[::-1]], new[1][pair[::-1]])
-        if _distance(*crossed, floor, rows).max() < 0.5:
+        if _distance(*crossed, floor, rows).max() < min(distances[pair].min() / 3, 0.5):
             text = f"Columns {pair[0]} and {pair[1]} of {name} each look as the other did."
-            return [Finding(f"{text} Check the order of the columns.", not has_new_classes)]
+            text += " Check the order of the columns."
+            return [Finding(text, "clue" if has_new_classes else "fault")]
     if (rescaled := _rescaled(name, old, new)) or not far:
         return rescaled
     column, more = far[0], f", and {len(far) - 1} more moved too" if far[1:] else ""
     now, then = (f"{x[0][column]:.3g} ± {x[1][column]:.2g}" for x in (new, old))
-    return [Finding(f"Column {column} of {name} is {now} and was {then}{more}. Check its unit.")]
+    text = f"Column {column} of {name} is {now} and was {then}{more}."
+    # Another unit multiplies a column's mean and its spread alike, and leaves the others alone.
+    factor = ratio(new[1][column], old[1][column])
+    is_alike = abs(new[0][column] - factor * old[0][column]) < _ALIKE * (
+        new[1][column] + abs(new[0][column])
+    )
+    is_unit = is_alike and not 1 / SCALE_FACTOR < factor < SCALE_FACTOR and factor > 0
+    if is_unit and len(far) <= 2 and not has_new_classes:
+        return [Finding(f"{text} Check its unit.", "note")]
+    return [Finding(text, "clue")]
 
 
 def _rescaled(name: str, old: Moments, new: Moments) -> list[Finding]:
@@ -78,7 +86,9 @@ def _rescaled(name: str, old: Moments, new: Moments) -> list[Finding]:
         return []
     text = f"The values of {name} are {factor:.3g} times as large as the old ones."
     fails = not 1 / UNIT_FACTOR < factor < UNIT_FACTOR
-    return [Finding(f"{text} Check that the inputs are scaled as before.", fails)]
+    return [
+        Finding(f"{text} Check that the inputs are scaled as before.", "fault" if fails else "note")
+    ]
 
 
 def _by_channel(moments: Moments, channels: int) -> Moments:

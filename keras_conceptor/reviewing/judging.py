@@ -1,14 +1,14 @@
 """`review`: gathers the evidence on an open update, and gives the verdict."""
 
-import collections
-from collections.abc import Iterable, Iterator
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_conceptor.algebra import columns
-from keras_conceptor.observation import losses
+from keras_conceptor.observation import batches, losses
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.sampling import Reservoir
 from keras_conceptor.protection.loading import opened
@@ -16,22 +16,56 @@ from keras_conceptor.protection.outputs import losses_of, old_widths
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay import encoding
 from keras_conceptor.replay.memory import memory_of
-from keras_conceptor.reviewing import comparing, estimating, inputs, labels, scoring
-from keras_conceptor.reviewing.changes import ChangeCounts, Harm
-from keras_conceptor.reviewing.comparing import Name
-from keras_conceptor.reviewing.labels import Finding
+from keras_conceptor.reviewing import comparing, estimating, inputs, kept, labels, learned
+from keras_conceptor.reviewing.evidence import Evidence, Slices, slice_names
+from keras_conceptor.reviewing.findings import Finding
+from keras_conceptor.reviewing.measuring import Meter
 from keras_conceptor.reviewing.report import Review
-from keras_conceptor.reviewing.scoring import Scorecard, Sheet, Side
-from keras_conceptor.state.replay_memory import ReplayMemory
+from keras_conceptor.reviewing.scoring import Scorecard
 
 # Enough rows for the mean and the spread of each column.
 _SAMPLE_ROWS = 1024
 
-#: By output, how often the data has each class.
-Counts = dict[Name, np.ndarray]
+
+@dataclasses.dataclass(frozen=True)
+class LabelCounts:
+    """All of an update's data, as read before training: its classes, and what is sure to fail."""
+
+    rows: int = 0
+    classes: learned.Counts = dataclasses.field(default_factory=dict)
+    faults: list[str] = dataclasses.field(default_factory=list)
 
 
-def review(model: keras.Model, x: Any, y: Any = None, *, old: Any = None) -> Review:
+@dataclasses.dataclass(frozen=True)
+class Circumstances:
+    """What `update` knows that the rows to judge on do not show.
+
+    Attributes:
+        decay: That of the update, for the record.
+        leeway: The share of the old answers that the user gives up.
+        not_held_out: Why the new rows are some that training saw; empty if they are not.
+        corrections: Whether the rows were picked for being wrong, so that their labels are odd.
+        class_weight: That of training, which is a part of the loss that the user asked for.
+    """
+
+    counts: LabelCounts = LabelCounts()
+    decay: float = 1.0
+    leeway: float = 0.0
+    not_held_out: str = ""
+    corrections: bool = False
+    class_weight: Mapping[int, float] | None = None
+
+    def weighted(self, data: Iterable[Batch]) -> Iterator[Batch]:
+        for batch in data:
+            if self.class_weight is None or batch.y is None or batch.weights is not None:
+                yield batch
+            else:
+                yield from batches.weighted([batch], self.class_weight)
+
+
+def review(
+    model: keras.Model, x: Any, y: Any = None, *, old: Any = None, slices: Slices | None = None
+) -> Review:
     """Judges what the model has learned since the last `consolidate`. It changes nothing.
 
     Args:
@@ -40,6 +74,8 @@ def review(model: keras.Model, x: Any, y: Any = None, *, old: Any = None) -> Rev
         y: Its labels, unless `x` carries them.
         old: Old data, if you have any: `(x, y)`, a dataset, or inputs alone. Without it, what was
             kept is estimated.
+        slices: A function from a batch of inputs, in NumPy, to a name for each row. The rows of
+            each name are then judged on their own too.
 
     Returns:
         A `Review`.
@@ -62,7 +98,7 @@ def review(model: keras.Model, x: Any, y: Any = None, *, old: Any = None) -> Rev
             "No update is open, so there is nothing to compare. Call `review` after `fit` and "
             "before `consolidate`, or let `update` do all three."
         )
-    return judge(protection, comparing.read(model, Batch(x, y)), old_data(old))
+    return judge(protection, comparing.read(model, Batch(x, y)), old_data(old), slices)
 
 
 def consolidated(model: keras.Model, action: str) -> Protection:
@@ -89,167 +125,99 @@ def judge(
     protection: Protection,
     new: Iterable[Batch],
     old: Batch | None,
-    counts: Counts | None = None,
-    decay: float = 1.0,
-    leeway: float = 0.0,
-    not_held_out: str = "",
-    corrections: bool = False,
+    slices: Slices | None = None,
+    known: Circumstances | None = None,
 ) -> Review:
-    """The review of the open task.
-
-    Args:
-        protection: That of the model.
-        new, old: The data to judge on.
-        counts: The classes of all the update's data, of which `new` may be a small part.
-        decay: That of the update, for the record.
-        leeway: The share of the old answers that the user gives up.
-        not_held_out: Why `new` is data that training saw; empty if it is not.
-        corrections: Whether the rows were picked for being wrong, so that their labels are odd.
-    """
-    memory, sample = memory_of(protection), Reservoir(np.random.default_rng(0), _SAMPLE_ROWS)
+    """The review of the open task."""
+    known, model, task = known or Circumstances(), protection.model, protection.progress.open
+    meter, sample = Meter(protection), Reservoir(np.random.default_rng(0), _SAMPLE_ROWS)
 
     def sampled() -> Iterator[Batch]:
-        for batch in new:
+        for batch in known.weighted(new):
             sample.add(Batch(batch.x))
             yield batch
 
-    card = score(protection, sampled())
-    if not sample.seen:
+    assert task is not None
+    if not (evidence := Evidence.of(meter, sampled(), task, slices)).rows:
         raise ValueError("The new data has no examples.")
-    oddities, is_familiar = _compare_inputs(protection, memory, sample.sample()[0], card)
-    findings = []
-    names = list(comparing.names_of(protection.model, losses_of(protection, 0)).values())
-    for sheet in card.sheets.values():
-        place = names.index(sheet.name) if sheet.name in names else 0
-        present = (counts or {}).get(sheet.name, sheet.sums["y"]) > 0
-        shares = _old_shares(protection, memory, place, sheet)
-        if corrections:
-            findings += labels.uncorrected(sheet)
-        else:
-            findings += labels.findings(sheet, present, shares, is_familiar)
-    kept, changed, harms, notes = _kept(protection, memory, old, leeway)
-    if not card.sheets:
-        notes.append("The new data has no label for each answer, so what was learned is not known.")
-    if not_held_out:
-        notes.append(f"Nothing was held out, since {not_held_out}. What was learned reads high.")
-    if leeway:
-        cause = f"decay {decay:g}" if decay < 1 else "`decay='auto'` lifts their limits"
-        notes.append(f"Old answers were allowed to give way to the new data ({cause}).")
-    reasons, remarks = verdict(harms, findings + oddities)
-    basis = f"{sample.seen:,} " + ("training examples" if not_held_out else "held-out examples")
-    learned = card.side(basis, bool(not_held_out))
-    return Review(protection.model.name, reasons, remarks + notes, kept, learned, changed, decay)
-
-
-def verdict(harms: list[Harm], findings: list[Finding]) -> tuple[list[str], list[str]]:
-    """Reasons and notes. Odd data fails nothing alone, but is the likely cause of what does."""
-    failures, odd = ([each.text for each in findings if each.fails is x] for x in (True, False))
-    reasons = []
-    for harm in harms:
-        if harm.to_new_classes:
-            advice = (
-                "The new classes took them. If those overlap with old ones, join them; otherwise "
-                "raise the regularizer's `gamma`, or add some old examples to the data."
-            )
-        else:
-            advice = (
-                "Training overwrote them: raise the regularizer's `gamma`, or lower the learning "
-                "rate. If the old answers are out of date, give `update` a `decay`."
-            )
-        first = " First rule out the faults of the data that follow." if findings else ""
-        reasons.append(f"{harm.text[0].upper()}{harm.text[1:]}. {advice}{first}")
-    return (reasons + failures + odd, []) if reasons or failures else ([], odd)
+    if old is None:
+        side, changed, findings = kept.estimated(protection, evidence, known.leeway)
+        if slices is not None:
+            findings.append(Finding("Only with `old=` is the old side judged by slice.", "note"))
+    else:
+        rows, task = known.weighted(comparing.read(model, old)), comparing.old_task(protection)
+        if not (of_old := Evidence.of(meter, rows, task, slices, evidence.unnamed)).rows:
+            raise ValueError("`old` has no examples.")
+        side, findings = kept.measured(of_old, evidence, known.leeway)
+        changed = of_old.changes.share()
+    if known.leeway >= 1:  # Nothing is asked of the old side.
+        findings = []
+    if known.leeway:
+        cause = f"decay {known.decay:g}" if known.decay < 1 else "`decay='auto'` lifts their limits"
+        text = f"Old answers were allowed to give way to the new data ({cause})."
+        findings.append(Finding(text, "note"))
+    if known.corrections:
+        findings += learned.uncorrected(evidence)
+    else:
+        findings += learned.findings_of(
+            evidence, known.counts.classes, known.not_held_out, known.leeway > 0
+        )
+    findings += _compare_inputs(protection, sample.sample()[0], evidence)
+    faults, clues, doubts, unknowns, notes = (
+        [each.text for each in findings if each.kind == kind]
+        for kind in ("fault", "clue", "doubt", "unknown", "note")
+    )
+    sides = (side, learned.side(evidence, not known.not_held_out))
+    reasons, unknowns = (faults + doubts + clues, unknowns) if faults else ([], unknowns + doubts)
+    size = known.counts.rows or None
+    return Review(model.name, reasons, notes, *sides, changed, known.decay, unknowns, size)
 
 
 def score(protection: Protection, data: Iterable[Batch]) -> Scorecard:
     """Of the open task."""
     card, task = Scorecard(), protection.progress.open
     assert task is not None
-    for pairs in comparing.on_batches(protection, data, task):
-        card.add(pairs)
+    for compared in comparing.on_batches(protection, data, task):
+        card.add(compared.pairs)
     return card
 
 
-def census(protection: Protection, data: Iterable[Batch]) -> tuple[Counts, list[Finding]]:
-    """Reads all labels before training: their classes, and what is sure to fail a review."""
-    model, known = protection.model, losses_of(protection, 0)
-    counts: Counts = {}
-    if protection.heads or not known:
-        collections.deque(data, 0)  # Reading it shows its faults.
-        return counts, []
-    names, sample = comparing.names_of(model, known), None
+def census(
+    protection: Protection, data: Iterable[Batch], slices: Slices | None = None
+) -> LabelCounts:
+    """Reads all labels before training, and raises for any fault in them or in `slices`."""
+    model, known = protection.model, [] if protection.heads else losses_of(protection, 0)
+    names = comparing.names_of(model, known)
+    outputs = list(zip(names.items(), old_widths(protection) if known else [], strict=True))
+    counts: learned.Counts = {}
+    rows, sample, slices_seen = 0, None, set[Any]()
     for batch in data:
-        sample = sample or comparing.run(protection, batch[:1].x, 0)
-        y = losses.per_output(model, batch.y, sample.outputs)
-        for index, name in names.items():
-            if known[index].of_classes and y[index] is not None:
-                shape = sample.scores(index, known[index]).shape
-                truth, is_known = comparing.read_labels(known[index], y[index], shape)
+        rows += len(batch)
+        if slices is not None:
+            slices_seen.update(slice_names(slices, batch, slices_seen))
+        for (index, name), width in (each for each in outputs if known[each[0][0]].of_classes):
+            sample = sample or comparing.run(protection, batch[:1].x, 0)
+            loss, shape = known[index], sample.scores(index, known[index]).shape
+            y = losses.per_output(model, batch.y, sample.outputs)[index]
+            read = comparing.labels_of(model, loss, comparing.widened(y, loss, width, shape), shape)
+            if read is not None:
+                truth, is_known = comparing.truth_of(loss, read)
                 counts[name] = counts.get(name, 0) + np.count_nonzero(truth[is_known], axis=0)
     findings = []
-    for (index, name), width in zip(names.items(), old_widths(protection), strict=True):
+    for (index, name), width in outputs:
         if sample is not None and name in counts:
             shape = sample.scores(index, known[index]).shape
             by_example = known[index].family == "softmax" and len(shape) == 2
-            if shape[-1] > width:
+            if shape[-1] > (width or shape[-1]):
                 findings += labels.unshifted(name, counts[name] > 0, width, by_example)
-    return counts, [each for each in findings if each.fails]
+    return LabelCounts(rows, counts, [each.text for each in findings if each.kind == "fault"])
 
 
-def _kept(
-    protection: Protection, memory: ReplayMemory, old: Batch | None, leeway: float
-) -> tuple[Side, float, list[Harm], list[str]]:
-    """The old side, the share that changed, the harms, and notes."""
-    if old is not None:
-        tally, card, count = ChangeCounts(), Scorecard(), 0
-        for batch in comparing.read(protection.model, old):
-            count += len(batch)
-            for pairs in comparing.on_batches(protection, [batch], comparing.old_task(protection)):
-                tally.add(pairs)
-                card.add(pairs)
-        if not count:
-            raise ValueError("`old` has no examples.")
-        basis = f"{count:,} old examples"
-        side = card.side(basis) if card.sheets else scoring.unlabelled_side(tally, basis, False)
-        return side, tally.share(), tally.harms(leeway), []
-    estimate = estimating.estimate(protection, memory)
-    if estimate.caveat and memory.kept is not None:
-        tally = estimating.on_kept(protection, memory)
-        side = scoring.unlabelled_side(tally, "the kept examples, which training replays", True)
-        return side, tally.share(), tally.harms(leeway), []
-    basis = (
-        "samples from the memory" if estimating.can_draw(memory) else "the change of the weights"
-    )
-    notes = [f"What was kept is not known. {estimate.caveat} Give `old=(x, y)` to measure it."]
-    harms = [Harm(f"by an estimate, {x.text}", x.to_new_classes) for x in estimate.harms(leeway)]
-    side = scoring.unlabelled_side(estimate.tally, basis, True)
-    return side, estimate.changed, harms, notes if estimate.caveat else []
-
-
-def _compare_inputs(
-    protection: Protection, memory: ReplayMemory, sample: Batch, card: Scorecard
-) -> tuple[list[Finding], bool]:
-    """Inputs that the memory cannot describe are not known to be familiar."""
+def _compare_inputs(protection: Protection, sample: Batch, evidence: Evidence) -> list[Finding]:
+    memory = memory_of(protection)
     entries = encoding.entries(protection.model, sample.x) if estimating.can_draw(memory) else None
     if entries is None or not encoding.fits(memory.codes, entries):
-        return [], False
+        return []
     numbers = columns.filled(encoding.encode(memory.codes, entries).numbers)
-    is_novel = any(each.sums["y"][each.width :].any() for each in card.sheets.values())
+    is_novel = any(each.sums["y"][each.width :].any() for each in evidence.card.sheets.values())
     return inputs.compare(memory, numbers, bool(protection.state.trunk), is_novel)
-
-
-def _old_shares(
-    protection: Protection, memory: ReplayMemory, place: int, sheet: Sheet
-) -> np.ndarray:
-    """The rate of each old class, of the output in that place; empty if it is not known."""
-    counts = None if protection.heads else getattr(memory, "counts", None)
-    if counts and memory.mass > 0:
-        shares = np.asarray(counts[place], np.float64) / memory.mass
-        is_binary = len(shares) == 1 and sheet.kind == "one"
-        return np.append(1 - shares, shares) if is_binary else shares
-    head = protection.head_key(protection.progress.open)
-    own = [each for each in memory.components if each.head == head and each.label >= 0]
-    if place or not own or sheet.kind != "one":
-        return np.zeros(0)
-    masses = np.bincount([each.label for each in own], [each.mass for each in own], sheet.width)
-    return masses / max(masses.sum(), 1e-30)

@@ -1,31 +1,16 @@
-"""What is odd about an update's labels, and whether they were learned."""
-
-import math
-from dataclasses import dataclass
+"""What the classes of an update's labels show, beyond the loss."""
 
 import numpy as np
 
-from keras_conceptor.reviewing import changes
 from keras_conceptor.reviewing.changes import describe, key_of, listed, lower_bound, ratio
 from keras_conceptor.reviewing.comparing import Name
+from keras_conceptor.reviewing.findings import ENOUGH, Finding
 from keras_conceptor.reviewing.scoring import Sheet
 
-#: Fewer examples than this may well be all of one class, or all of them hard.
-ENOUGH = 30
-#: A model that has learned its labels correlates with them by this much, even on a hard task.
-USUAL_SKILL = 0.4
 #: New classes that get less than this share of their examples were not learned.
 LEAST_RECALL = 0.1
-#: The odds of a class vary by up to this factor between ordinary periods.
-RATE_FACTOR = 3.0
-
-
-@dataclass(frozen=True)
-class Finding:
-    """A sentence for the user. One that does not fail a review is a likely cause if others do."""
-
-    text: str
-    fails: bool = False
+# On inputs of a new kind, the old answers say less of the labels than this under any numbering.
+_CONSISTENT = 0.75
 
 
 def unshifted(name: Name, marked: np.ndarray, width: int, by_example: bool) -> list[Finding]:
@@ -44,187 +29,130 @@ def unshifted(name: Name, marked: np.ndarray, width: int, by_example: bool) -> l
     stops_short = by_example and marked[0] and marked[added - 1] and not marked[added:].any()
     if len(missing) < added and not stops_short:
         text = f"The data has no example of some added classes: {listed(missing)}."
-        return [Finding(text)] if missing else []
+        return [Finding(text, "note")] if missing else []
     text = (
         f"The data has no example of what was added ({listed(missing)}). Its labels probably start "
         f"at 0, and new classes are numbered from {width}: add {width} to them, or put their "
         "columns after the old ones. Then call `add_classes` again if the model was rolled back."
     )
-    return [Finding(text, True)]
+    return [Finding(text, "fault")]
 
 
-def findings(
-    sheet: Sheet, marked: np.ndarray, shares: np.ndarray, is_familiar: bool
-) -> list[Finding]:
-    """All that one output's labels show.
+def findings(sheet: Sheet, marked: np.ndarray, may_change: bool) -> list[Finding]:
+    """`marked` says for each class whether any of the update's data has it.
+
+    With `may_change`, the user has said that old answers are out of date.
+    """
+    by_example = sheet.kind == "one" and not sheet.by_position
+    numbering = unshifted(sheet.name, marked, sheet.width, by_example)
+    if any(each.kind == "fault" for each in numbering):
+        return numbering
+    contradictions = ([] if may_change else _numbered_anew(sheet)) or _contradictions(
+        sheet, by_example
+    )
+    return numbering + contradictions + _unlearned(sheet) + _unchecked(sheet, marked)
+
+
+def of_one_class(sheet: Sheet, shares: np.ndarray) -> list[Finding]:
+    """Nearly all rows have the same label, so chance does as well as any model.
+
+    That is more examples of a class, or labels that were filled with a default. They are believed
+    if the class is new, is most of the old data, or is the old model's usual answer on these rows.
 
     Args:
-        sheet: Its scores on the new data.
-        marked: For each class, whether any of the update's data has it.
         shares: Of each old class, in the old data; empty if not known.
-        is_familiar: Whether the inputs are like the old ones.
     """
-    if sheet.kind == "numbers":
-        return _constant_numbers(sheet) or _unrelated(sheet) or _worse(sheet)
+    each, label = sheet.sums, int(sheet.sums["y"].argmax())
+    what = describe(key_of(sheet.name, label)) if each["y"].any() else "empty"
+    text = f"Nearly every label is {what}, which may be a default for labels that are missing."
+    if not sheet.width:
+        return [Finding(f"{text} A new head can learn nothing from that.", "fault")]
+    share = shares[label] if label < len(shares) else None
+    is_usual = label == each["said before"].argmax() or (share or 0) > 0.5
     by_example = sheet.kind == "one" and not sheet.by_position
-    so_far = unshifted(sheet.name, marked, sheet.width, by_example)
-    if any(each.fails for each in so_far):
-        return so_far
-    unlearned = _constant(sheet, marked, shares) or _unrelated(sheet) or _unlearned(sheet)
-    so_far += unlearned or _worse(sheet)
-    # Under a sigmoid or per position, a class that is never marked was not annotated.
-    so_far += _contradictions(sheet, marked | by_example) if is_familiar else []
-    return so_far + _unchecked(sheet, marked) + _rates(sheet, shares)
+    if label >= sheet.width or by_example and (is_usual or share == 0):
+        return [Finding(text, "clue")]
+    advice = "The old model answers these rows otherwise. Add rows of other classes to settle it."
+    return [Finding(f"{text} {advice}", "doubt")]
 
 
-def uncorrected(sheet: Sheet) -> list[Finding]:
-    """Corrections fail unless they halve the wrong answers, or the squared error."""
-    each = sheet.sums
-    if sheet.kind == "numbers":
-        before, after = each["error before"], each["error after"]
-    else:
-        before, after = each["wrong before"], each["wrong after"]
-    text = (
-        f"The corrections were not learned: {ratio(after, before):.0%} of the error remains. Train "
-        "for more epochs. If the labels contradict much of the old data, give `update` a `decay`."
-    )
-    return [Finding(text, True)] if after > before / 2 else []
-
-
-def _constant_numbers(sheet: Sheet) -> list[Finding]:
-    if sheet.examples < ENOUGH or np.any(sheet.scatter("y", "y") > 1e-9 * sheet.sums["yy"]):
-        return []
-    where = describe(key_of(sheet.name, None))
-    return [Finding(f"The labels of {where} are all the same. Check how they were read.", True)]
-
-
-def _constant(sheet: Sheet, marked: np.ndarray, shares: np.ndarray) -> list[Finding]:
-    """More examples of one class are fine, if it is new or the old model takes them for it."""
-    if (
-        sheet.examples < ENOUGH
-        or marked.sum() > (sheet.kind == "one")
-        or (sheet.width and marked[sheet.width :].any())
-    ):
-        return []
-    label = int(marked.argmax())
-    usual = shares[label] if len(shares) else 1 / len(marked)
-    agreed = sheet.sums["said before"][label] / sheet.rows
-    is_new = sheet.kind == "one" and len(marked) > 2 and not usual  # Its unit was there, unused.
-    if is_new or (marked.any() and lower_bound(agreed, sheet.examples) > (1 + usual) / 2):
-        return []
-    what = describe(key_of(sheet.name, label)) if marked.any() else "empty"
-    text = (
-        f"Every label is {what}, so there is nothing to learn but to give that answer. The labels "
-        "may be missing and filled with a default: check how they were read."
-    )
-    return [Finding(text, True)]
-
-
-def _unrelated(sheet: Sheet) -> list[Finding]:
-    """The outputs' correlation with the labels is within noise of 0, and surely below the usual."""
-    spread = sheet.scatter("y", "y")
-    varies = spread > 1e-9 * sheet.sums["yy"]
-    if sheet.examples < ENOUGH or not varies.any():
-        return []
-    yy, pp, py = (sheet.scatter(*pair)[varies] for pair in ("yy", "pp", "py"))
-    skill = ratio(py.sum(), math.sqrt(max(yy.sum() * pp.sum(), 0)))
-    free = max(yy.sum() ** 2 / np.sum(yy**2) - 1, 1) if sheet.kind != "numbers" else 1
-    # How low a skilled model can read by chance goes by the examples outside the largest class.
-    telling = sheet.examples
-    if sheet.kind != "numbers":
-        counts = sheet.sums["examples"]
-        telling = min(telling, 2 * (counts.sum() - counts.max() * (sheet.kind == "one")))
-    noise, sample_gap = (2 / math.sqrt(count * free) for count in (sheet.examples, telling))
-    if skill > noise or skill + sample_gap > USUAL_SKILL:
-        return []
-    keys = [key_of(sheet.name, x) for x in np.flatnonzero(varies).tolist()]
-    what = describe(key_of(sheet.name, None)) if sheet.kind == "numbers" else listed(keys)
-    text = (
-        f"Nothing was learned: the answers for {what} match the labels no better than chance. "
-        "Check that inputs and labels are in the same order; if they are, train for longer."
-    )
-    return [Finding(text, True)]
+def uncorrected(sheet: Sheet) -> float:
+    """The share of the wrong answers that remains."""
+    return float(ratio(sheet.sums["wrong after"], sheet.sums["wrong before"]))
 
 
 def _unlearned(sheet: Sheet) -> list[Finding]:
     each, new = sheet.sums, slice(sheet.width, None)
-    misses = 1 - ratio(each["hits after"][new], each["y"][new])
-    counts, pooled = (
-        each["examples"][new],
-        1 - ratio(each["hits after"][new].sum(), each["y"][new].sum()),
+    hits, labels, counts = (each[key][new] for key in ("hits after", "y", "examples"))
+    misses = 1 - ratio(hits, labels)
+    fails = lower_bound(1 - ratio(hits.sum(), labels.sum()), counts.sum()) > 1 - LEAST_RECALL
+    missed = (
+        counts > 0 if fails else (misses > 1 - LEAST_RECALL) & (lower_bound(misses, counts) > 0.5)
     )
-    fails = bool(lower_bound(pooled, counts.sum()) > 1 - LEAST_RECALL)
-    missed = (misses > 1 - LEAST_RECALL) & (lower_bound(misses, counts) > 0.5)
-    missed = (counts > 0) if fails else missed
     keys = [key_of(sheet.name, sheet.width + x) for x in np.flatnonzero(missed).tolist()]
     text = (
-        f"The model hardly ever gives what is new ({listed(keys)}) to its own examples. Train for "
-        "longer or at a higher rate, or give it more examples."
+        f"The model has not learned {listed(keys)}: it finds "
+        f"{ratio(hits[missed].sum(), labels[missed].sum()):.0%} of {counts[missed].sum():,.0f} "
+        "examples. Train for longer or at a higher rate, or give it more examples."
     )
-    return [Finding(text, fails)] if keys else []
+    return [Finding(text, "fault" if fails else "note")] if keys else []
 
 
 def _unchecked(sheet: Sheet, marked: np.ndarray) -> list[Finding]:
     absent = (marked & (sheet.sums["y"] == 0))[sheet.width :]
     keys = [key_of(sheet.name, sheet.width + x) for x in np.flatnonzero(absent).tolist()]
-    text = f"The examples that were judged have none of {listed(keys)}, so that was not checked."
-    return [Finding(text)] if keys else []
-
-
-def _worse(sheet: Sheet) -> list[Finding]:
-    scores = {k: x for k, x in sheet.scores().items() if x.before is not None}
-    falls = {key: (score.before or 0) - score.after for key, score in scores.items()}
-    if sheet.examples < ENOUGH or not falls or np.mean(list(falls.values())) <= changes.LIMIT:
-        return []
-    lost, won = sheet.sums["right to wrong"], sheet.sums["wrong to right"]
-    if sheet.kind != "numbers" and lost - won <= 2 * math.sqrt(lost + won):
-        return []
-    worst = max(falls, key=lambda key: falls[key] * scores[key].count)
     text = (
-        f"The model got worse on the new data: {describe(worst)} fell from "
-        f"{scores[worst].before:.0%} to {scores[worst].after:.0%}. Training may have diverged or "
-        "overfitted: lower the learning rate or the number of epochs."
+        f"The rows that were judged have no example of {listed(keys)}. Give `validation_data` "
+        "that has some."
     )
-    return [Finding(text, True)]
+    is_much = 4 * len(keys) > marked[sheet.width :].sum()
+    return [Finding(text, "unknown" if is_much else "note")] if keys else []
 
 
-def _contradictions(sheet: Sheet, is_annotated: np.ndarray) -> list[Finding]:
-    """Most of a class's sure answers are now called wrong. It fails if the model keeps to them."""
+def _numbered_anew(sheet: Sheet) -> list[Finding]:
+    """The old model's sure answers give the labels away, but under other numbers."""
+    usual: dict[int, tuple[int, int]] = {}
+    for (answer, label), count in sheet.sure_pairs.most_common():
+        usual.setdefault(int(answer), (int(label), count))
+    # A class's first row fits its usual label whatever that is, so it does not count.
+    repeats = sheet.sure_pairs.total() - len(usual)
+    fitting = sum(count - 1 for _, count in usual.values())
+    moved = {k: x for k, x in usual.items() if x[0] != k and x[1] > 2}
+    targets = {label for label, _ in moved.values()}
+    is_sure = repeats >= ENOUGH and fitting >= _CONSISTENT * repeats
+    if not (is_sure and len(targets) > 1 and 4 * sum(x[1] for x in moved.values()) > repeats):
+        return []
+    answer, (label, _) = next(iter(moved.items()))
+    was, now = (describe(key_of(sheet.name, each)) for each in (answer, label))
+    text = (
+        f"The labels seem to be numbered anew: what the old model knows as {was} is labelled as "
+        f"{now}, and {len(moved)} classes have moved so. Number the classes as before. If the "
+        "truth has changed, give `update` a `decay`."
+    )
+    return [Finding(text, "fault")]
+
+
+def _contradictions(sheet: Sheet, by_example: bool) -> list[Finding]:
+    """Most of the old model's sure answers are called wrong. It fails if the model keeps to them.
+
+    Where training could reconcile the two, the inputs are of a new kind, or the old side shows it.
+    """
     each = sheet.sums
-    share = ratio(each["contradicted"], each["sure"])
-    is_hit = is_annotated & (lower_bound(share, each["sure examples"], len(share)) > 0.5)
+    sure, wrong, kept = (each[key] for key in ("sure", "contradicted", "persisted"))
+    share, examples = ratio(wrong.sum(), sure.sum()), each["sure examples"]
+    # Under sigmoids or per position, a missing mark need not be a contradiction.
+    is_most = by_example and share > 0.5 and lower_bound(share, sure.sum()) > 0.25
+    is_hit = (wrong > sure / 2) & is_most
+    # A class may be rare or hard, but not both often answered and often marked, on other rows.
+    apart = 1 - ratio(each["hits before"], np.minimum(sure, each["y"]))
+    is_hit |= lower_bound(apart, np.minimum(examples, each["examples"]), len(sure)) > 0.5
     if not is_hit.any():
         return []
-    keys = [key_of(sheet.name, x) for x in np.flatnonzero(is_hit).tolist()]
-    fails = bool(2 * each["persisted"][is_hit].sum() > each["contradicted"][is_hit].sum())
+    keys = [key_of(sheet.name, x) for x in np.argsort(-wrong * is_hit)[: is_hit.sum()].tolist()]
+    fails = 2 * kept[is_hit].sum() > wrong[is_hit].sum()
     text = (
-        f"On familiar inputs, the labels contradict {share[is_hit].mean():.0%} of the old model's "
+        f"The labels contradict {wrong[is_hit].sum() / sure[is_hit].sum():.0%} of the old model's "
         f"sure answers of {listed(keys)}{', and were not learned' if fails else ''}. Check that "
         "the classes are numbered as before. If the truth has changed, give `update` a `decay`."
     )
-    return [Finding(text, fails)]
-
-
-def _rates(sheet: Sheet, shares: np.ndarray) -> list[Finding]:
-    """Among the old classes that the data has. An update often lacks some."""
-    counts = sheet.sums["y"][: len(shares)]
-    present = (counts > 0) & (shares > 0) if len(shares) else np.zeros(0, bool)
-    if present.sum() <= (sheet.kind == "one"):
-        return []
-    total = counts.sum() if sheet.kind == "one" else sheet.rows
-    usual = shares / (shares[present].sum() if sheet.kind == "one" else 1)
-    rates, seen = counts / total, sheet.examples * total / sheet.rows
-    low, high = lower_bound(rates, seen, len(rates)), 1 - lower_bound(1 - rates, seen, len(rates))
-
-    def odds(share: np.ndarray) -> np.ndarray:
-        return ratio(share, 1 - share)
-
-    factors = present * np.maximum(ratio(odds(low), odds(usual)), ratio(odds(usual), odds(high)))
-    label = int(np.argmax(factors * (1 - usual)))  # Of two classes, the rare one says more.
-    if factors[label] <= RATE_FACTOR:
-        return []
-    text = (
-        f"The rate of {describe(key_of(sheet.name, label))} is {rates[label]:.1%} in the new "
-        f"labels and was {usual[label]:.1%}. Check how the rows were chosen and labelled."
-    )
-    return [Finding(text)]
+    return [Finding(text, "fault" if fails else "clue")]

@@ -1,7 +1,7 @@
-"""Scoring a model against labels, before and after an update."""
+"""Scoring each class against the labels, before and after an update."""
 
 import collections
-from dataclasses import dataclass, field
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -9,43 +9,13 @@ import numpy as np
 from keras_conceptor.reviewing import changes
 from keras_conceptor.reviewing.changes import key_of, ratio
 from keras_conceptor.reviewing.comparing import Name, Pair
+from keras_conceptor.reviewing.figures import Score, Side
 
 #: An old answer of this probability or more was sure.
 SURE = 0.9
 _BINS = 10
-
-
-@dataclass(frozen=True)
-class Score:
-    """The share of a class's examples that get it; for real numbers, the variance explained.
-
-    `count` is the number of examples with that class. A new head has no `before`.
-    """
-
-    count: int
-    before: float | None
-    after: float
-
-
-@dataclass(frozen=True)
-class Side:
-    """How a model does on the old data, or on the new.
-
-    Attributes:
-        basis: What the figures were found on.
-        is_estimate: Whether that is anything but real examples that training did not see.
-        by_class: A `Score` for each class, under the keys of `drift`. Where there are no labels
-            the old answers stand in for them, so `before` is 1.
-        right_to_wrong, wrong_to_right: Examples or positions, if there are labels of classes.
-        calibration: The expected calibration error, before and after, if there are such labels.
-    """
-
-    basis: str
-    is_estimate: bool = False
-    by_class: dict[Any, Score] = field(default_factory=dict)
-    right_to_wrong: int | None = None
-    wrong_to_right: int | None = None
-    calibration: tuple[float | None, float] | None = None
+# A class has changed if its share moved this far, and by this many standard errors.
+_NOTICEABLE, _ERRORS = 0.05, 2.5
 
 
 class Sheet:
@@ -53,12 +23,10 @@ class Sheet:
 
     def __init__(self, pair: Pair) -> None:
         self.name, self.kind, self.width = pair.name, pair.kind, pair.width
-        self.by_position, self.sums, self.rows, self.examples = (
-            pair.by_position,
-            changes.sums(),
-            0,
-            0,
-        )
+        self.by_position, self.sums = pair.by_position, changes.sums()
+        self.rows = self.examples = 0
+        #: How often each sure old answer of an example came with each label.
+        self.sure_pairs = collections.Counter[tuple[int, int]]()
         # Real numbers are summed about this, so that a large mean does not swallow their variance.
         self._origin = pair.after.mean(axis=0, dtype=np.float64) * (pair.kind == "numbers")
 
@@ -66,10 +34,9 @@ class Sheet:
         assert pair.truth is not None
         each, truth = self.sums, pair.truth
         self.rows, self.examples = self.rows + len(truth), self.examples + len(set(pair.example))
-        y, p = truth - self._origin, pair.after - self._origin
-        for key, values in {"y": y, "p": p, "yy": y * y, "pp": p * p, "py": p * y}.items():
-            each[key] += values.sum(axis=0)
+        each["y"] += np.sum(truth - self._origin, axis=0)
         if self.kind == "numbers":
+            each["squares"] += np.sum((truth - self._origin) ** 2, axis=0)
             each["error before"] += np.sum((pair.before - truth) ** 2)
             each["error after"] += np.sum((pair.after - truth) ** 2)
             return
@@ -79,6 +46,7 @@ class Sheet:
         each["wrong to right"] += np.sum(~right_before & right_after)
         each["wrong before"] += np.sum(~right_before)
         each["wrong after"] += np.sum(~right_after)
+        each["flips"] += np.sum((was != now) & truth, axis=0)
         each["examples"] += changes.count_examples(pair, truth)
         for when, said, chances in (("before", was, pair.before), ("after", now, pair.after)):
             each[f"said {when}"] += said.sum(axis=0)
@@ -91,19 +59,19 @@ class Sheet:
         # Inputs of a new class had to get some old one, which contradicts nothing.
         is_old = truth[:, : self.width].any(axis=1, keepdims=True) | (self.kind == "many")
         sure = (pair.before >= SURE) & is_old
+        if self.kind == "one":
+            is_sure = sure.any(axis=1)
+            answered = zip(sure[is_sure].argmax(1), truth[is_sure].argmax(1), strict=True)
+            self.sure_pairs.update(() if self.by_position else answered)
         each["sure"] += sure.sum(axis=0)
-        each["sure examples"] += changes.count_examples(pair, sure)
         each["contradicted"] += np.sum(sure & ~truth, axis=0)
         each["persisted"] += np.sum(sure & ~truth & now, axis=0)
-
-    def scatter(self, a: str, b: str) -> np.ndarray:
-        """By column, the sum of products of "y" or "p", about their means."""
-        return self.sums[a + b] - self.sums[a] * self.sums[b] / self.rows
+        each["sure examples"] += changes.count_examples(pair, sure)
 
     def scores(self) -> dict[Any, Score]:
         each = self.sums
         if self.kind == "numbers":
-            total = self.scatter("y", "y").sum()
+            total = np.sum(each["squares"] - each["y"] ** 2 / self.rows)
             before, after = (
                 max(1 - float(ratio(each[f"error {when}"], total)), -1.0)
                 for when in ("before", "after")
@@ -111,9 +79,16 @@ class Sheet:
             score = Score(self.examples, before if self.width else None, after)
             return {key_of(self.name, None): score}
         before, after = (ratio(each[f"hits {x}"], each["y"]).tolist() for x in ("before", "after"))
+        moves = np.abs(np.subtract(after, before))
+        noise = np.sqrt(ratio(ratio(each["flips"], each["y"]), each["examples"]))
+        has_changed = (moves >= _NOTICEABLE) & (moves > _ERRORS * noise)
         return {
             key_of(self.name, label): Score(
-                int(each["examples"][label]), before[label] if self.width else None, after[label]
+                int(each["examples"][label]),
+                before[label] if self.width else None,
+                after[label],
+                label >= self.width,
+                label < self.width and bool(has_changed[label]),
             )
             for label in np.flatnonzero(each["y"]).tolist()
         }
@@ -134,9 +109,10 @@ class Scorecard:
                 losses[example] += loss
         self.losses += losses.values()
 
-    def side(self, basis: str, is_estimate: bool = False) -> Side:
-        by_class = {k: v for sheet in self.sheets.values() for k, v in sheet.scores().items()}
-        sheets = [each for each in self.sheets.values() if each.kind != "numbers"]
+    def side(self, basis: str, is_estimate: bool = False, without: Collection[Name] = ()) -> Side:
+        sheets = [each for each in self.sheets.values() if each.name not in without]
+        by_class = {key: score for sheet in sheets for key, score in sheet.scores().items()}
+        sheets = [each for each in sheets if each.kind != "numbers"]
         if not sheets:
             return Side(basis, is_estimate, by_class)
 
@@ -153,13 +129,13 @@ class Scorecard:
 
 
 def unlabelled_side(tally: changes.ChangeCounts, basis: str, is_estimate: bool) -> Side:
-    by_class = {
-        key_of(name, label): Score(
-            int(each["examples"][label]), 1.0, float(1 - each["lost"][label] / each["held"][label])
-        )
-        for name, each in tally.classes.items()
-        for label in np.flatnonzero(each["held"]).tolist()
-    }
+    by_class = {}
+    for name, each in tally.classes.items():
+        has_changed = changes.lower_bound(*changes.harm_by_class(each)) > changes.LIMIT
+        for label in np.flatnonzero(each["held"]).tolist():
+            count, kept = each["examples"][label], 1 - each["lost"][label] / each["held"][label]
+            score = Score(int(count), 1.0, float(kept), False, bool(has_changed[label]))
+            by_class[tally.key(name, label)] = score
     for name, each in tally.numbers.items():
         kept = max(1 - float(each["moved"] / each["weight"]), -1.0)
         by_class[key_of(name, None)] = Score(int(each["n"]), 1.0, kept)

@@ -31,7 +31,8 @@ class Objective:
         self.protection, self.tracker, self.heads = protection, tracker, protection.heads
         self.sites = [x for x in structure.sites_of(protection.model) if x.carrier is not None]
         self.plan = Plan(protection) if protection.progress.finished else None
-        self.key = (list(map(id, (*self.heads, *self.sites))), self.plan and self.plan.key)
+        gammas = [site.method.gamma for site in self.sites]
+        self.key = (list(map(id, (*self.heads, *self.sites))), gammas, self.plan and self.plan.key)
         self._features: list[Tensor] = []
 
     @property

@@ -312,4 +312,5 @@ def _key(protection: Protection) -> tuple[Any, ...]:
     """Differs whenever a session can no longer go on."""
     model = protection.model
     flags = [(id(each), each.trainable) for each in structure.variables_of(model)]
-    return protection.progress.moment, id(internals.compile_arguments(model)), flags
+    gammas = [site.method.gamma for site in structure.sites_of(model)]
+    return protection.progress.moment, id(internals.compile_arguments(model)), flags, gammas

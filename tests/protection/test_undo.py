@@ -240,7 +240,7 @@ class Walk:
                 options["accept"] = lambda review: False
             else:
                 owner, name = self.INNER_STAGES[stage]
-                patch.setattr(judging, "verdict", lambda *_: ([], []))
+                patch.setattr(judging, "judge", lambda *_: kc.Review("", [], [], None, None))
                 patch.setattr(owner, name, interrupt)
             with pytest.raises((KeyboardInterrupt, FloatingPointError, kc.UpdateRejected)):
                 kc.update(self.model, *data, **options)

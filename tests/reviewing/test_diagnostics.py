@@ -142,9 +142,9 @@ def consolidated(layers, loss, x):
     return model
 
 
-def test_padding_is_left_out_and_a_table_of_biases_is_not_full():
+def test_padding_is_left_out_and_a_table_of_words_is_never_full():
     ids = np.random.default_rng(0).integers(1, 30, (400, 12)) * (np.arange(12) < 3)
-    table, out = keras.layers.Embedding(30, 1, mask_zero=True), keras.layers.Dense(3, "softmax")
+    table, out = keras.layers.Embedding(30, 2, mask_zero=True), keras.layers.Dense(3, "softmax")
     with warnings.catch_warnings(action="error", category=kc.CapacityWarning):
         layers = [keras.Input((12,), dtype="int32"), table, out]
         model = consolidated(layers, "sparse_categorical_crossentropy", ids)

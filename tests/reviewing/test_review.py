@@ -1,6 +1,5 @@
 """`review` and `update`: sound updates pass, and spoiled ones change nothing."""
 
-import json
 import pickle
 
 import keras
@@ -14,9 +13,9 @@ from keras_conceptor.editing.update import choose_decay
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.protection.outputs import losses_of
 from keras_conceptor.protection.protection import Protection
-from keras_conceptor.reviewing import changes, holding_out, inputs, labels
+from keras_conceptor.protection.structure import sites_of
+from keras_conceptor.reviewing import changes, holding_out
 from keras_conceptor.reviewing.comparing import pair_of
-from keras_conceptor.reviewing.scoring import Score, Scorecard, Side
 from keras_conceptor.state.output_loss import OutputLoss
 
 pytestmark = pytest.mark.jax_only
@@ -72,7 +71,8 @@ def test_corrections_count_for_more_than_their_number(model):
 def test_spoiled_updates_are_rejected(model):
     x, y = blobs([0, 1, 2], seed=3)
     assert "Nothing was learned" in str(rejected(model, x, np.random.default_rng(0).permutation(y)))
-    assert "Every label is class 0" in str(rejected(model, x, 0 * y))
+    assert "every label is class 0" in str(rejected(model, x, 0 * y))
+    assert "class 0 is labelled as class 1" in str(rejected(model, x, (y + 1) % 3))
     error = rejected(model, x, y, accept=lambda review: review.changed > 1)
     assert "`accept`" in str(pickle.loads(pickle.dumps(error)))
     error = rejected(kc.add_classes(model, 2), x, y % 2)
@@ -98,6 +98,11 @@ def test_bad_arguments_change_nothing(model):
         ((x, y + 1), {}, "add_classes"),
         ((x, y), {"decay": "fast"}, "'auto'"),
         ((x, y), {"accept": True}, "`accept`"),
+        ((x, y), {"gamma": -1}, "`gamma`"),
+        ((x, y), {"slices": ["north"]}, "`slices`"),
+        ((x, y), {"slices": lambda x: x[:, 0]}, "up to 100"),
+        ((x, y), {"slices": lambda x: x > 0}, "one name for each row"),
+        ((x, y), {"old": (x, np.ones((len(x), 7)))}, "do not fit"),
         ((x, y), {"epoch": 2}, "epoch"),
         ((x, y), {"old": (x[:, :2], y)}, "shape"),
         ((x, y), {"old": [x, y]}, "tuple"),
@@ -113,8 +118,11 @@ def test_bad_arguments_change_nothing(model):
 def test_a_new_head_from_few_rows():
     model, (x, y) = trained(), blobs([3, 4], 90)
     model.begin_task("later", units=2)
-    review = kc.update(model, x.tolist(), (y - 3).tolist(), **QUICK)
-    assert model.task_names == [None, "later"] and "Nothing was held out" in review.notes[0]
+    with pytest.warns(kc.UnverifiedWarning, match="Nothing was held out.*validation_data"):
+        review = kc.update(model, x.tolist(), (y - 3).tolist(), **QUICK)
+    assert model.task_names == [None, "later"] and model.open_task is None
+    assert review.verdict == "unverified" and not review.passed and "Passed" not in str(review)
+    assert review.learned.metrics["loss"].before is None
     assert review.learned.is_estimate and review.learned.by_class[1].before is None
     assert set(review.kept.by_class) == {(0, 0), (0, 1), (0, 2)}
 
@@ -133,18 +141,18 @@ def test_several_outputs_with_a_decay_that_is_chosen():
     assert review.learned.by_class["size", None].after > 0.8 and model.num_tasks == 2
 
 
-def noisy(seed, sign=1):
+def noisy(seed, slope=1):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(900, 6)).astype("float32")
-    return x, (sign * x[:, 0] / 3 + rng.normal(size=900)).astype("float32")
+    return x, (slope * x[:, 0] / 3 + rng.normal(size=900)).astype("float32")
 
 
-def regressor(units, loss):
+def regressor(units, loss, slope=1):
     stock = keras.Sequential([keras.Input((6,)), layers.Dense(16, "relu"), layers.Dense(units)])
     model = kc.protect(stock, trained=False)
     model.compile(keras.optimizers.Adam(0.01), loss)
-    model.fit(*noisy(0), **{**QUICK, "epochs": 10})
-    model.consolidate(*noisy(0), verbose=0)
+    model.fit(*noisy(0, slope), **{**QUICK, "epochs": 10})
+    model.consolidate(*noisy(0, slope), verbose=0)
     return model
 
 
@@ -173,13 +181,16 @@ def test_real_numbers_may_move_further_under_noisy_labels_up_to_a_limit():
     assert is_harm(0.25, noise=0) and not is_harm(0.25, noise=2) and is_harm(0.45, noise=100)
 
 
-def test_labels_that_only_the_loss_can_read_are_not_judged():
+def test_labels_that_only_the_loss_can_read_are_judged_by_it():
     def pinball(y, found):
         error, levels = keras.ops.reshape(y, (-1, 1)) - found, np.float32([0.1, 0.5, 0.9])
         return keras.ops.mean(keras.ops.maximum(levels * error, (levels - 1) * error), axis=-1)
 
-    review = kc.update(regressor(3, pinball), *noisy(0), **{**QUICK, "epochs": 1})
-    assert review.passed and any("learned is not known" in note for note in review.notes)
+    model, (x, y) = regressor(3, pinball, 5), noisy(1, 5)
+    with pytest.raises(kc.UpdateRejected, match="Nothing was learned"):
+        kc.update(model, x, y[::-1], **{**QUICK, "epochs": 1})
+    review = kc.update(model, x, y, **{**QUICK, "epochs": 1})
+    assert review.passed and not review.learned.by_class
 
 
 def test_the_largest_decay_within_noise_of_the_best_is_chosen():
@@ -228,87 +239,43 @@ def test_a_class_that_lies_in_one_batch_is_not_held_out(model, place):
     review = kc.update(wider, data.batch(90), epochs=10, verbose=0)
     assert np.mean(answers(wider, blobs([4], 90, 9)[0]).argmax(axis=1) == 4) > 0.9
     # Of five batches, the last is the one that would be held out.
-    assert any("most of a class" in note for note in review.notes) == (place == 4)
+    assert any("most of a class" in note for note in review.unknowns) == (place == 4)
 
 
-def said(old, new, y, shares=(), family="softmax", marked=None):
-    """The findings on logits: whether each fails, by its text."""
-    card = Scorecard()
-    card.add([pair_of(None, OutputLoss(family), old, new, y=y)])
-    sheet = card.sheets[None]
-    marked = sheet.sums["y"] > 0 if marked is None else marked
-    found = labels.findings(sheet, marked, np.array(shares), True)
-    return {each.text: each.fails for each in found}
+def test_held_out_rows_give_logs_and_progress_names_each_stage(model, capsys):
+    stop, copy = keras.callbacks.EarlyStopping(min_delta=10), pickle.loads(pickle.dumps(model))
+    keras.config.enable_interactive_logging()
+    kc.update(copy, *blobs([0, 1, 2], 200, 3), epochs=9, batch_size=90, callbacks=[stop], verbose=2)
+    printed = capsys.readouterr().out
+    places = [printed.index(x) for x in ("Training:", "val_loss", "Reviewing:", "Consolidating:")]
+    assert stop.stopped_epoch == 1 and places == sorted(places)
 
 
-def has(found, words, fails):
-    return any(words in text and each is fails for text, each in found.items())
+def test_gamma_holds_for_one_update_alone(model):
+    (x, y), changed = blobs([3, 4]), {}
+    for gamma in (0, None):
+        wider = kc.add_classes(model, 2)
+        try:
+            changed[gamma] = kc.update(wider, x, y, gamma=gamma, **{**QUICK, "epochs": 10}).changed
+        except kc.UpdateRejected as error:
+            changed[gamma] = error.review.changed
+            assert "higher `gamma`" in str(error)
+        assert {site.method.gamma for site in sites_of(wider)} == {0.5}
+    assert changed[0] > 0.3 and changed[None] < 0.15
 
 
-def test_odd_labels_fail_only_if_they_were_not_learned():
-    y = np.arange(300) % 3
-    old, swapped = 9 * np.eye(3)[y], np.array([1, 0, 2])[y]
-    assert said(old, old, y, [1 / 3] * 3) == {}
-    assert has(said(old, 9 * np.eye(3)[swapped], swapped), "contradict", False)
-    assert has(said(old, old, swapped), "contradict", True)
-    assert has(said(old, old, y, [0.01, 0.49, 0.5]), "class 0 is 33.3%", False)
-    assert said(old[y == 1], old[y == 1], y[y == 1]) == {}  # More of one class.
-    assert not any(said(old, 0 * old + [0, 0, 9], 0 * y + 2, [0.5, 0.5, 0]).values())  # A new one.
-    assert has(said(old[:, :0], 0 * old + [9, 0, 0], 0 * y), "Every label", True)  # A new head.
-    assert has(said(old[:, :2], old - [0, 0, 20], y), "hardly ever", True)
-
-
-def test_a_few_misses_of_a_rare_class_are_not_taken_for_shuffled_labels():
-    for rows, rare, fails in ((60, 3, False), (2000, 100, True)):
-        y, logits = np.arange(rows) < rare, np.linspace(-5, -1, rows)[np.arange(rows) * 7 % rows]
-        logits[:rare] = logits[rare:].mean()
-        found = said(logits[:, None], logits[:, None], 1.0 * y, family="sigmoid")
-        assert has(found, "Nothing was learned", True) is fails
-
-
-def test_new_classes_that_were_not_learned_or_not_checked_are_named():
-    y = 2 + np.arange(60) % 3
-    logits = 9 * np.eye(6)[np.where(y == 2, 0, y)]
-    found = said(logits[:, :2], logits, y, marked=np.arange(6) >= 2)
-    assert has(found, "what is new (class 2)", False) and has(found, "none of class 5", False)
-
-
-def test_old_labels_that_are_not_annotated_are_no_fault():
-    y = np.random.default_rng(0).random((300, 3)) < 0.3
-    logits = np.where(y, 5.0, -5.0)
-    assert said(logits[:, :2], logits, y * [0, 0, 1], [0.3, 0.3], "sigmoid") == {}
-    assert has(said(logits, logits, 0 * y, [0.3] * 3, "sigmoid"), "Every label is empty", True)
-
-
-def test_odd_inputs_are_named():
-    mean, spread = np.array([40.0, 0.5, 3, 900]), np.array([10.0, 0.5, 1, 200])
-
-    def found(new_mean, new_spread):
-        odd = inputs.oddities("the input", (mean, spread), (new_mean, new_spread), 200)
-        return {each.text: each.fails for each in odd}
-
-    assert found(mean + spread / 2, 1.5 * spread) == {}
-    assert has(found(255 * mean, 255 * spread), "255 times", True)
-    assert has(found(5 * mean, 5 * spread), "5 times", False)
-    assert has(found(mean[[2, 1, 0, 3]], spread[[2, 1, 0, 3]]), "Columns 0 and 2", True)
-    assert has(
-        found(mean[[2, 1, 0, 3]] * [1, 9, 1, 1], spread[[2, 1, 0, 3]]), "Columns 0 and 2", True
-    )
-    assert has(found(mean * [1, 1, 60, 1], spread * [1, 1, 60, 1]), "Column 2", False)
-
-
-@pytest.mark.parametrize("classes", [2, 1000])
-def test_a_review_is_saved_as_a_page_or_as_json(classes, tmp_path):
-    side = Side("<i>", True, {x: Score(9, 1.0, x / classes) for x in range(classes)})
-    review = kc.Review("<script>", ["<b> fell"], [], side, side)
-    review.save(tmp_path / "a.html", class_names=["<img>"] * classes)
-    page = (tmp_path / "a.html").read_text(encoding="utf-8")
-    assert page.index("Rejected") < page.index("<svg") and "&lt;img&gt;" in page
-    for text in (page, review._repr_html_()):
-        assert not any(tag in text for tag in ("<script", "<img", "<i>", "<b> fell", "http"))
-    review.save(tmp_path / "a.json")
-    saved = json.loads((tmp_path / "a.json").read_bytes())
-    assert not saved["passed"] and len(saved["kept"]["by_class"]) == classes
-    assert str(review).startswith("Rejected") and len(str(review).splitlines()) < 40
-    with pytest.raises(ValueError, match="html"):
-        review.save(tmp_path / "a.pdf")
+def test_class_weights_are_consolidated_as_sample_weights(model):
+    (x, y), counts = blobs([0, 1, 2], 200, 3), []
+    for options in ({"class_weight": {1: 5}}, {"sample_weight": 1 + 4.0 * (y == 1)}, {}):
+        copy = pickle.loads(pickle.dumps(model))
+        copy.begin_task()
+        copy.consolidate(x, y, verbose=0, **options)
+        counts.append(Protection.of(copy).state.replay.counts[0])
+    copy = pickle.loads(pickle.dumps(model))
+    kc.update(copy, x, y, class_weight={1: 5}, **{**QUICK, "epochs": 1})
+    for weighted in (counts[0], Protection.of(copy).state.replay.counts[0]):
+        np.testing.assert_allclose(weighted, counts[1], rtol=1e-5)
+    assert counts[0][1] > 1.2 * counts[2][1]
+    with pytest.raises(ValueError, match="class_weight"):
+        copy.begin_task()
+        copy.consolidate(x, class_weight={1: 5})
