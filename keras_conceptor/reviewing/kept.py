@@ -29,7 +29,9 @@ def measured(
     is_judged, where = any(x.metric.limit is not None for x in falls), _where(name, tests)
     tally = evidence.changes
     harms = [Harm(str(each)) for each in falls_by_size if each.is_sure(tests)][:1]
-    harms += tally.harms_to_classes(leeway) if is_judged else tally.harms(leeway)
+    # Real numbers that moved far are excused only by labels under which nothing got surely worse.
+    is_excused = is_judged and not any(each.size > 2 * each.error for each in falls)
+    harms += tally.harms_to_classes(leeway) if is_excused else tally.harms(leeway)
     findings = _faults(harms, f"On the old rows{where}, ") if evidence.rows >= ENOUGH else []
     # The rows must at least rule out twice the limit.
     open_falls = [x for x in falls_by_size if x.size > 1 or x.size + 2 * x.error > 2]
