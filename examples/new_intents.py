@@ -76,14 +76,13 @@ def main(_: list[str]) -> None:
     trained = fit(build(x[old], known), x[old], y[old])
 
     print(f"Adding {len(names) - known} more, on their data alone", flush=True)
-    model = kc.protect(trained)
+    model = kc.protect(trained, class_names=names[:known])
     model.compile("adam", "sparse_categorical_crossentropy")
     model.consolidate(x[old], y[old], verbose=0)  # The old data is not needed again.
-    model = kc.add_words(kc.add_classes(model, len(names) - known), x[~old])
+    model = kc.add_words(kc.add_classes(model, names[known:]), x[~old])
     fit(model, x[~old], y[~old])
     print(kc.drift(model).caption())
     model.export(output)
-    _files.write_json(output / "assets.extra" / "labels.json", names)
 
     served = tf.saved_model.load(str(output))
     scores = served.serve(tf.constant(x_test)).numpy()

@@ -14,8 +14,12 @@ from keras_conceptor.editing import (
     blend,
     grow,
     merge,
+    merge_classes,
     protect,
+    remove_classes,
+    rename_classes,
     rollback,
+    split_class,
     trade_off,
     update,
 )
@@ -29,6 +33,7 @@ from keras_conceptor.protection.freezing import UnguardedWeightsWarning
 from keras_conceptor.reviewing import Review, review
 from keras_conceptor.reviewing.capacity import capacity
 from keras_conceptor.reviewing.drift import DriftMonitor, DriftWarning, drift
+from keras_conceptor.reviewing.history import history
 from keras_conceptor.reviewing.summary import summary
 from keras_conceptor.training.functions import BeginTask, begin_task, consolidate, select_task
 from keras_conceptor.training.model import ConceptorModel, ConceptorSequential
@@ -62,12 +67,17 @@ __all__ = [
     "drift",
     "export",
     "grow",
+    "history",
     "merge",
+    "merge_classes",
     "protect",
+    "remove_classes",
+    "rename_classes",
     "review",
     "rollback",
     "scenarios",
     "select_task",
+    "split_class",
     "strip",
     "summary",
     "trade_off",

@@ -16,10 +16,11 @@ from keras_conceptor.consolidation.census import Census
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.layers.base import TaskLayer
 from keras_conceptor.methods import TwoSidedRegularizer
-from keras_conceptor.observation import batches, forward
+from keras_conceptor.observation import batches, forward, naming
 from keras_conceptor.observation.batches import Batch, Source
 from keras_conceptor.observation.observer import Observer
 from keras_conceptor.protection import (
+    class_names,
     coverage,
     freezing,
     lineage,
@@ -32,7 +33,7 @@ from keras_conceptor.protection import (
 from keras_conceptor.protection.outputs import losses_of
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay import memory
-from keras_conceptor.state import budget, guard
+from keras_conceptor.state import budget, guard, history
 from keras_conceptor.state.diagonal_site import DiagonalSite
 
 # The mock task is close to the worst that a task can do. Real ones do about this share of it.
@@ -46,7 +47,7 @@ def consolidate(
     keep: int = 0,
     *,
     sample_weight: Any = None,
-    class_weight: Mapping[int, float] | None = None,
+    class_weight: Mapping[Any, float] | None = None,
     weight: float | None = None,
     decay: float = 1.0,
     batch_size: int | None = None,
@@ -97,7 +98,11 @@ def consolidate(
     )
     with processes.failing_together("consolidate"):
         source = Source(model, Batch(x, y, sample_weight), size, steps)
-        stream = iter(source) if class_weight is None else batches.weighted(source, class_weight)
+        stream = (
+            iter(source)
+            if class_weight is None
+            else batches.weighted(source, naming.by_number(model, class_weight))
+        )
         first = collections.deque(itertools.islice(stream, -(-256 // size)))
         if not first:
             raise ValueError("`consolidate` needs the task's inputs, and received no examples.")
@@ -157,6 +162,7 @@ def _observer(protection: Protection, start: Batch, keep: int) -> Observer:
         keras.saving.serialize_keras_object(batches.each(_spec, each))
         for each in (first.x, answers.outputs)
     )
+    class_names.require_fitting(protection, answers.outputs)
     by_head = {**protection.state.losses, head: losses}
     protection.commit(losses=by_head, inputs=inputs, outputs=outputs)
     return Observer(
@@ -229,7 +235,9 @@ def _close(
             # A loop of the user's own may be traced already, and would not ask again.
             site.refresh() if protection.usage.by_hand else site.bind()
     freezing.freeze_unguarded(model)
-    protection.commit(last_selected=before.selected, settled=len(protection.state.growth))
+    entries = history.with_consolidation(protection.state.entries, before.name(index), task.rows)
+    settled = len(protection.state.growth)
+    protection.commit(last_selected=before.selected, settled=settled, entries=entries)
     protection.earlier_values, protection.trained, protection.usage.by_hand = {}, None, False
     protection.last_values()
     protection.follow()

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -12,7 +13,7 @@ from keras_conceptor.backend import internals
 from keras_conceptor.backend.interception import intercept
 from keras_conceptor.copying.strip import strip, tasks_with_heads
 from keras_conceptor.layers import TaskHeads
-from keras_conceptor.protection import soundness, structure
+from keras_conceptor.protection import class_names, soundness, structure
 from keras_conceptor.protection.loading import opened
 from keras_conceptor.protection.protection import Protection
 
@@ -33,9 +34,12 @@ def export(
     A SavedModel needs only TensorFlow to run, takes any batch size, and has the signatures
     `serve` (the selected task, also `serving_default`), `task_0`, `task_1`, ... and `all_tasks`
     (the heads side by side). Any other format of `keras.Model.export` holds the selected task.
+
+    Any `class_names` go into `assets.extra/class_names.json` of a SavedModel, and beside a file of
+    another format, under its name with `.class_names.json` added.
     """
     protection = opened(model)
-    progress = protection.progress
+    progress, names = protection.progress, class_names.public(protection)
     soundness.require_sound(model)
     if input_signature is None and not structure.has_graph(model):
         specs = protection.state.input_specs()
@@ -48,6 +52,8 @@ def export(
         if format != "tf_saved_model":
             stock = strip(model, progress.selected)
             stock.export(str(scratch), format, verbose, input_signature, **options)
+            if names:
+                _files.write_json(f"{filepath}.class_names.json", names)
             return
         try:
             stock, side_by_side = strip(model), True
@@ -67,6 +73,8 @@ def export(
         for name, function in {"serve": default, **endpoints}.items():
             archive.add_endpoint(name, function, signature, **copy.deepcopy(options))
         archive.write_out(str(scratch), verbose=verbose)
+        if names:
+            _files.write_json(Path(scratch, "assets.extra", "class_names.json"), names)
 
 
 def _endpoints(

@@ -11,7 +11,7 @@ from keras_conceptor.copying.graphs import Copier
 from keras_conceptor.layers import ConceptorMemory, RidgeHead, TaskHeads
 from keras_conceptor.layers.base import TaskLayer
 from keras_conceptor.methods import Method
-from keras_conceptor.protection import paths, resizing, structure
+from keras_conceptor.protection import class_names, paths, resizing, structure
 from keras_conceptor.protection.protection import Protection
 
 
@@ -20,7 +20,8 @@ def strip(model: keras.Model, task: int | str | None = None) -> keras.Model:
 
     It remembers nothing, so keep the protected model if more tasks are to come. Layers that
     `consolidate` froze stay frozen. A subclassed model that has grown becomes a functional one,
-    since its constructor would make the layers as they first were.
+    since its constructor would make the layers as they first were. Any `class_names` are an
+    attribute of the result, which Keras does not save.
 
     Args:
         model: A protected model.
@@ -51,6 +52,8 @@ def strip(model: keras.Model, task: int | str | None = None) -> keras.Model:
         _disown(layer)
     if structure.has_graph(result):  # Keras's converters refuse a model that was never called.
         result(keras.tree.map_structure(_like, internals.input_structure(result)))
+    if names := class_names.public(protection):
+        internals.set_untracked(result, "class_names", names)
     return result
 
 

@@ -1,9 +1,12 @@
 """What the units of an output layer mean."""
 
+import math
 import re
 
 import keras
+from keras import layers
 
+from keras_conceptor import _checks
 from keras_conceptor.backend import internals
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.observation import losses
@@ -43,6 +46,17 @@ def require_consolidated(model: keras.Model) -> None:
                 "consolidated, so training further ones would erase them. Call "
                 "`model.consolidate(x, y)` with their data first, or `rollback(model)`."
             )
+
+
+def require_room(layer: keras.Layer, units: int) -> None:
+    width = resizing.size_of(layer)
+    if isinstance(layer, RidgeHead):
+        layer.require_room(layer.kernel.shape[0], width + units)
+        return
+    # Each weight has a frozen part, a gradient and an optimizer's state; its moments are square.
+    each = math.prod(internals.own_weights(layer)[0].shape) // width
+    square = 0 if isinstance(layer, layers.Embedding) else (width + units) ** 2
+    _checks.room(layer.name, 32 * each * (width + units) + 8 * square, "Add fewer `units`.")
 
 
 def _name(item: object) -> str:

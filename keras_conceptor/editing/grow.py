@@ -1,7 +1,6 @@
-"""More neurons, classes or words. Each call returns a copy, compiled if the model was."""
+"""More neurons or words. Each call returns a copy, compiled if the model was."""
 
 import math
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +10,8 @@ from keras import layers
 
 from keras_conceptor import _checks
 from keras_conceptor.backend import internals
-from keras_conceptor.editing import classes, duplicate
+from keras_conceptor.editing import classes, duplicate, taxonomy
+from keras_conceptor.editing.class_map import Head
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.protection import paths, resizing, structure, vocabulary
 from keras_conceptor.state import guard
@@ -36,67 +36,13 @@ def grow(model: keras.Model, layer_name: str, units: int) -> keras.Model:
     layer, units = matches[0], _checks.count("units", units)
     is_table = isinstance(layer, layers.Embedding)
     if isinstance(layer, RidgeHead) or not is_table and paths.follow(model, layer).is_output:
-        return _with_classes(model, layer, units, old_labelled=False)
-    _require_room(layer, units)
+        index = next(iter(paths.follow(model, layer).outputs), 0)
+        return taxonomy.with_more(Head(attaching.adopt(model), layer, index), units)
+    classes.require_room(layer, units)
     copy, grown = _changed(model, layer, units)
     if not is_table:
         _wake_new_neurons(grown, resizing.size_of(layer))
     return copy
-
-
-def add_classes(
-    model: keras.Model, count: int, output: int | str | None = None, *, old_labelled: bool = False
-) -> keras.Model:
-    """A copy of the model with `count` more classes, numbered after the old ones.
-
-    `fit` on the new classes alone then keeps the old ones, and all of them in balance. A
-    `RidgeHead` learns them from `consolidate(new_x, new_y)`. Under a softmax or CTC every old
-    answer stays as it was. Under a sigmoid each new class is an independent label, and starts off.
-
-    ```python
-    model.consolidate(old_x)
-    model = add_classes(model, 27)
-    model.fit(new_x, new_y)
-    ```
-
-    Args:
-        model: A protected model that ends in a Dense layer, convolution or `RidgeHead`, with or
-            without a softmax or sigmoid. The layer may have LoRA, and its outputs may be scaled
-            by one number, as in a cosine classifier.
-        count: The number of new classes.
-        output: Which of several outputs, by name or number.
-        old_labelled: Under sigmoids, or with a label for each position, an old class that the
-            update's data never marks counts as not annotated. `True` says that it is really absent.
-
-    Returns:
-        The copy, compiled if the model was.
-
-    Raises:
-        RuntimeError: If classes that were added before are trained and not yet consolidated.
-    """
-    count = _checks.count("count", count)
-    if not isinstance(old_labelled, bool | np.bool_):
-        raise ValueError(
-            f"`old_labelled` must be True or False. Received: old_labelled={old_labelled!r}"
-        )
-    if attaching.adopt(model).heads:
-        raise ValueError("This model has a head per task. Give new classes one with `begin_task`.")
-    layer = paths.output_layer(model, output)
-    if layer is None or not (paths.is_plain_matrix(layer) or isinstance(layer, RidgeHead)):
-        raise ValueError(
-            f"The output of model '{model.name}' does not come from a RidgeHead, or a Dense layer "
-            "or convolution (not quantized, and with no tied weights), so classes cannot be "
-            "added to it."
-        )
-    if resizing.size_of(layer) == 1 and classes.are_labels(model, layer):
-        warnings.warn(
-            f"Layer '{layer.name}' is one sigmoid unit, so it gains {count} independent label(s), "
-            "to be trained with binary cross-entropy. For classes that exclude each other, first "
-            "give the stripped model a `Dense(2, 'softmax')` head, with zeros for class 0 and this "
-            "layer's weights for class 1. Then `protect`, `consolidate` and `add_classes`.",
-            stacklevel=2,
-        )
-    return _with_classes(model, layer, count, bool(old_labelled))
 
 
 def add_words(
@@ -139,31 +85,6 @@ def _can_grow(layer: keras.Layer) -> bool:
         or bool(guard.sites_on(internals.own_weights(layer)))
         and (isinstance(layer, layers.Embedding) or paths.is_plain_matrix(layer))
     )
-
-
-def _with_classes(
-    model: keras.Model, layer: keras.Layer, count: int, old_labelled: bool
-) -> keras.Model:
-    if isinstance(layer, RidgeHead) and layer.units == 1 and layer.progress.finished:
-        raise ValueError(
-            f"RidgeHead '{layer.name}' has one unit, so it has read its labels as numbers and not "
-            "as classes. Start with `units=2` or more."
-        )
-    _require_room(layer, count)
-    classes.require_consolidated(model)
-    sigmoid = classes.are_labels(model, layer)
-    return _changed(model, layer, count, sigmoid=sigmoid, old_labelled=old_labelled)[0]
-
-
-def _require_room(layer: keras.Layer, units: int) -> None:
-    width = resizing.size_of(layer)
-    if isinstance(layer, RidgeHead):
-        layer.require_room(layer.kernel.shape[0], width + units)
-        return
-    # Each weight has a frozen part, a gradient and an optimizer's state; its moments are square.
-    each = math.prod(internals.own_weights(layer)[0].shape) // width
-    square = 0 if isinstance(layer, layers.Embedding) else (width + units) ** 2
-    _checks.room(layer.name, 32 * each * (width + units) + 8 * square, "Add fewer `units`.")
 
 
 def _changed(

@@ -68,6 +68,8 @@ def _members(models: Any) -> list[Member]:
     if not members:
         raise ValueError("`models` must be a list of protected models, and is empty.")
     for each in members:
+        if each.protection.state.class_names != members[0].protection.state.class_names:
+            raise ValueError(f"{each.label} has other `class_names` than {members[0].label}.")
         if (task := each.protection.progress.open) is not None:
             raise ValueError(
                 f"Task {task} of {each.label} is still open, so nothing says what it needs of the "

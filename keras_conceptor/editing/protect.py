@@ -1,5 +1,6 @@
 """From a stock model to a protected one."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -11,9 +12,10 @@ from keras_conceptor.adapters.transposed import Transposed
 from keras_conceptor.backend import internals
 from keras_conceptor.copying import graphs
 from keras_conceptor.copying.layers import CannotCopy
-from keras_conceptor.layers import ConceptorMemory, ridge
+from keras_conceptor.layers import ConceptorMemory, TaskHeads, ridge
 from keras_conceptor.layers.base import TaskLayer
 from keras_conceptor.methods import Method, TwoSidedRegularizer
+from keras_conceptor.protection import class_names as naming
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.coverage import Coverage
 from keras_conceptor.protection.protection import Protection
@@ -34,6 +36,7 @@ def protect(
     budget_mb: float | None = None,
     total_mb: float | None = None,
     in_place: bool = False,
+    class_names: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
 ) -> keras.Model:
     """A protected copy of any Keras model, with its weights and predictions. Compile it yourself.
 
@@ -58,6 +61,8 @@ def protect(
         total_mb: The most that all statistics together may take, in MiB. By default it is the
             size of the weights, and at least 12.
         in_place: Protects and returns the model itself, with its class, methods and `compile`.
+        class_names: The names of the classes in order, or a dict of those by output. They are
+            saved with the model, and labels may then be names.
     """
     method = TwoSidedRegularizer() if regularizer is None else regularizer
     if not isinstance(method, Method):
@@ -71,6 +76,9 @@ def protect(
     )
     coverage = Coverage(method, _checks.number("aperture", aperture, positive=True), *budgets)
     _require_stock(model, trained)
+    names = {} if class_names is None else naming.of_argument(model, class_names)
+    if names and structure.layers_of(model, TaskHeads):
+        raise ValueError("This model has a head per task, so it takes no `class_names`.")
     result = model if in_place else _copy(model, coverage)
     try:
         coverage.extend(result)
@@ -81,6 +89,9 @@ def protect(
     protection = attaching.attach(result)
     protection.coverage = coverage
     protection.set_progress(pretrained=trained)
+    protection.commit(class_names=names)
+    if names:
+        vars(result).pop("class_names", None)  # A stripped model has them as its own.
     return result
 
 

@@ -17,7 +17,7 @@ from keras_conceptor.backend import internals
 from keras_conceptor.backend.interception import all_of, intercept
 from keras_conceptor.editing import checkpoints
 from keras_conceptor.editing.undo import rollback
-from keras_conceptor.observation import batches
+from keras_conceptor.observation import batches, naming
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.protection import optimizers, structure
 from keras_conceptor.protection.protection import Protection
@@ -25,7 +25,9 @@ from keras_conceptor.replay.tally import DifferentRows
 from keras_conceptor.reviewing import Review, comparing, holding_out, judging
 from keras_conceptor.reviewing.evidence import Slices
 from keras_conceptor.reviewing.figures import Side
+from keras_conceptor.reviewing.history import history
 from keras_conceptor.reviewing.holding_out import Split
+from keras_conceptor.state.history import Entry
 from keras_conceptor.training import attaching, callbacks, checks
 from keras_conceptor.training.functions import consolidate
 from keras_conceptor.training.session import Terms
@@ -76,6 +78,7 @@ class UnverifiedWarning(UserWarning):
 class _Request:
     """The arguments of `update` that are not for `fit`."""
 
+    name: str | None
     old: Any
     slices: Slices | None
     accept: Callable[[Review], bool] | None
@@ -89,6 +92,7 @@ def update(
     x: Any,
     y: Any = None,
     *,
+    name: str | None = None,
     old: Any = None,
     slices: Slices | None = None,
     accept: Callable[[Review], bool] | None = None,
@@ -108,6 +112,8 @@ def update(
         model: A protected model that is compiled and consolidated. It is changed in place.
         x: The new data, in any form that `fit` takes and that can be read more than once.
         y: Its labels, unless `x` carries them.
+        name: For the model's `history`. One that is there already is refused, so that a job which
+            is run again does not count twice.
         old: As for `review`. It is never trained on.
         slices: As for `review`.
         accept: A further test, given the `Review` of an update that was not rejected. With
@@ -137,8 +143,14 @@ def update(
     """
     judging.consolidated(model, "update")
     protection, options = attaching.adopt(model), dict(fit_options)
-    request = _Request(old, slices, accept, decay, gamma, corrections)
+    request = _Request(name, old, slices, accept, decay, gamma, corrections)
     _check(model, request, options)
+    x, y = naming.prepared(model, x, y, False)
+    request = dataclasses.replace(request, old=naming.prepared_tuple(model, old, False))
+    if "validation_data" in options:
+        options["validation_data"] = naming.prepared_tuple(model, options["validation_data"], False)
+    if "class_weight" in options:
+        options["class_weight"] = naming.by_number(model, options["class_weight"])
     before = protection.state
     try:
         with checkpoints.undone_on_failure(model, callbacks.listed(options.get("callbacks"))):
@@ -219,6 +231,7 @@ def _update(
         text = "\n- ".join(["The update is kept, but it is unverified.", *review.unknowns])
         warnings.warn(text, UnverifiedWarning, stacklevel=3)
     _announce("Consolidating", verbose)
+    protection.commit(entries=[*protection.state.entries, _entry(request.name, review)])
     consolidate(
         model,
         data.x,
@@ -230,6 +243,14 @@ def _update(
         verbose=verbose,
     )
     return review
+
+
+def _entry(name: str | None, review: Review) -> Entry:
+    sides = {"old": review.kept, "new": review.learned}
+    figures = {f"{side} {k}": x.after for side in sides for k, x in sides[side].metrics.items()}
+    # Rounded, as all is that a file keeps of the data.
+    figures = {key: float(f"{x:.3g}") for key, x in {"changed": review.changed, **figures}.items()}
+    return Entry(name, verdict=review.verdict, figures=figures, is_pending=True)
 
 
 def _announce(stage: str, verbose: int | str) -> None:
@@ -282,6 +303,15 @@ def _check(model: keras.Model, request: _Request, options: dict[str, Any]) -> No
         raise ValueError("You must call `compile()` before `update`.")
     if accept is not None and not callable(accept):
         raise ValueError(f"`accept` must be a function of a review. Received: accept={accept!r}")
+    if request.name is not None and not (isinstance(request.name, str) and request.name):
+        raise ValueError(
+            f"`name` must be a string that is not empty. Received: name={request.name!r}"
+        )
+    if request.name and request.name in [entry.name for entry in history(model)]:
+        raise ValueError(
+            f"The model's history has '{request.name}' already, and that update would count twice. "
+            "If this is other data, give it another `name`."
+        )
     if slices is not None and not callable(slices):
         raise ValueError(f"`slices` must be a function of the inputs. Received: slices={slices!r}")
     if request.gamma is not None:

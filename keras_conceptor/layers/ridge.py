@@ -134,6 +134,10 @@ class RidgeHead(TaskLayer):
             power = 2 if key == "squared_weights" else 1
             totals[key] = np.asarray(decay**power * totals[key] + weight**power * value)
         totals["last_cross"] = sums["cross"]
+        self.solve()
+
+    def solve(self) -> None:
+        totals = self._sums
         if isinstance(self.l2, str):
             # Rows of unequal weight tell as much as this many of equal weight.
             rows = totals["gram"][-1, -1] ** 2 / totals["squared_weights"]
@@ -146,11 +150,14 @@ class RidgeHead(TaskLayer):
         self.kernel.assign(solution[:-1].astype(self.variable_dtype))
         self.bias.assign(solution[-1].astype(self.variable_dtype))
 
-    def resize_sums(self) -> None:
-        """Follows a change of `units`. No old row belongs to a new class, so its sums are 0."""
+    def map_sums(self, sources: list[list[int]]) -> None:
+        """Gives each class the rows of these earlier ones. No old row belongs to a new class."""
+        sums, taken = self._sums, [each for group in sources for each in group]
+        if "squared_targets" in sums:  # A target of 1 is its own square.
+            left_out = np.delete(sums["cross"][-1], taken).sum()
+            sums["squared_targets"] = np.asarray(sums["squared_targets"] - left_out)
         for key in ("cross", "last_cross"):
-            kept = self._sums[key][:, : self.units]
-            self._sums[key] = np.pad(kept, ((0, 0), (0, self.units - kept.shape[1])))
+            sums[key] = np.stack([sums[key][:, group].sum(axis=1) for group in sources], axis=1)
 
     def get_config(self) -> dict[str, Any]:
         more = {"random_features": self.random_features} if self.random_features else {}

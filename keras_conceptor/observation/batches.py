@@ -16,7 +16,7 @@ from keras_conceptor.adapters.taps import noting_inputs
 from keras_conceptor.backend import internals
 from keras_conceptor.backend.interception import all_of
 from keras_conceptor.layers.base import TaskLayer
-from keras_conceptor.observation import language, losses, sizes
+from keras_conceptor.observation import language, losses, naming, sizes
 from keras_conceptor.protection import structure
 
 _ENDLESS = "The dataset is endless. Say how many batches to read with `steps`."
@@ -83,7 +83,7 @@ class Source:
     ) -> None:
         self.model, self.batch_size, self.size = model, batch_size, None
         self.watch, self._takes_nan = watch, False
-        x, y, weights = batch.parts
+        (x, y), weights = naming.prepared(model, batch.x, batch.y, False), batch.weights
         self._batches: Iterator[Any]
         if _is_distributed(x):
             if is_endless(x) and steps is None:
@@ -96,6 +96,7 @@ class Source:
                 )
             first = list(itertools.islice(x, 1))
             x = (_as_tuple(item) for item in itertools.chain(first, x)) if first else []
+            x = naming.prepared(model, x, None)[0]
         x, y, weights = (_as_arrays(part) for part in (x, y, weights))
         if isinstance(x, np.ndarray) and not len(x):
             self._batches = iter(())
@@ -135,6 +136,7 @@ class Source:
         parts = unpacked(self.model, item).parts
         if self._weights_for_labels:
             parts = (parts[0], None, parts[1])
+        parts = (parts[0], naming.numbers(self.model, parts[1]), parts[2])
         if hasattr(self.model, "preprocess_samples"):  # A KerasHub task.
             prepared = self.model.preprocess_samples(*_with_lists_of_text(parts))
             parts = keras.utils.unpack_x_y_sample_weight(prepared)

@@ -95,8 +95,7 @@ def graph_of(model: keras.Model) -> keras.Model:
         ) from error
 
 
-def output_layer(model: keras.Model, output: int | str | None) -> keras.Layer | None:
-    """The layer whose units are one of the model's outputs, or `None` if it cannot grow."""
+def output_index(model: keras.Model, output: int | str | None) -> int:
     graph = graph_of(model)
     outputs = internals.output_structure(graph)
     names = sorted(outputs) if isinstance(outputs, dict) else structure.output_names(graph)
@@ -105,7 +104,13 @@ def output_layer(model: keras.Model, output: int | str | None) -> keras.Layer | 
         index = 0
     if not (isinstance(index, int) and 0 <= index < len(names)):
         raise ValueError(f"`output` must be one of {names}, or its number. Received: {output!r}")
-    tensor = graph.outputs[index]
+    return index
+
+
+def output_layer(model: keras.Model, output: int | str | None) -> keras.Layer | None:
+    """The layer whose units are one of the model's outputs, or `None` if it cannot grow."""
+    graph = graph_of(model)
+    tensor = graph.outputs[output_index(graph, output)]
     while True:
         layer, inputs = internals.producer(tensor)
         layer, inputs = unwrapped(layer), [x for x in inputs if x.dtype != "bool"]  # No masks.

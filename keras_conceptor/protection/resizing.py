@@ -1,4 +1,5 @@
-"""Giving a layer more channels, rows or words, or taking the last ones away again.
+"""Giving a layer more channels, rows or words, taking the last ones away again, or
+making its classes out of others.
 
 A change is a dict of the layer's place in the model and its `old` and `new` size. A model keeps
 the list of its changes, so that `rollback` can undo them, and so that a subclassed model, whose
@@ -6,7 +7,7 @@ constructor knows nothing of them, can be loaded and copied.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
 import keras
@@ -80,8 +81,7 @@ def match(protection: Protection, wanted: list[Change], sizes: Sequence[int] = (
     for entry in reversed(present[common:]):
         _apply(model, changeable[entry["layer"]], entry, entry["old"])
         protection.commit(growth=protection.state.growth[:-1])
-    for entry in wanted[common:]:
-        _make_missing(model, dict(enumerate(changeable)), [entry])
+    for entry in _made(model, dict(enumerate(changeable)), wanted[common:]):
         protection.commit(growth=[*protection.state.growth, entry])
     for entry in present[common:] if sizes else ():
         if size_of(layer := changeable[entry["layer"]]) != sizes[entry["layer"]]:
@@ -103,7 +103,7 @@ def like(
             places = {i: x for i, x in places.items() if not isinstance(x, RidgeHead)}
             changeable = [x for x in changeable if not (isinstance(x, RidgeHead) or x in stand_ins)]
         changes = [entry for entry in protection.state.growth if entry["layer"] in places]
-        _make_missing(copy, dict(zip(places, changeable, strict=False)), changes)
+        list(_made(copy, dict(zip(places, changeable, strict=False)), changes))
 
 
 def has_learned(layer: keras.Layer, entry: Change) -> bool:
@@ -116,12 +116,18 @@ def has_learned(layer: keras.Layer, entry: Change) -> bool:
     return False
 
 
-def _make_missing(
+def _made(
     model: keras.Model, by_place: dict[int, keras.Layer], changes: list[Change]
-) -> None:
+) -> Iterator[Change]:
+    """Makes each change in turn, unless its layer was built with the size that results."""
+    last = {entry["layer"]: entry["new"] for entry in changes}
+    is_built = {place: size_of(by_place[place]) == size for place, size in last.items()}
     for entry in changes:
-        if size_of(layer := by_place[entry["layer"]]) < entry["new"]:
+        size = size_of(layer := by_place[entry["layer"]])
+        is_missing = size < entry["new"] if entry["old"] < entry["new"] else size > entry["new"]
+        if is_missing and not is_built[entry["layer"]]:
             _apply(model, layer, entry, entry["new"])
+        yield entry
 
 
 def _apply(model: keras.Model, layer: keras.Layer, entry: Change, size: int) -> None:
@@ -137,6 +143,10 @@ def _apply(model: keras.Model, layer: keras.Layer, entry: Change, size: int) -> 
 def _resize_units(model: keras.Model, layer: keras.Layer, entry: Change, size: int) -> None:
     path, old = paths.follow(model, layer), size_of(layer)
     index = _index(np.arange(old), size)
+    sources = [[each] if each >= 0 else [] for each in index.tolist()]
+    if (old, size) == (entry["old"], entry["new"]):
+        sources = entry.get("sources", sources)
+        index = np.array([each[0] if each else -1 for each in sources])
     setattr(layer, _size_name(layer), size)
     _resize_weights(model, layer, _column_takes(layer, index, path.is_output, entry))
     # Replay and the refit keep a new class off old inputs. Without those, the penalty has to.
@@ -145,7 +155,7 @@ def _resize_units(model: keras.Model, layer: keras.Layer, entry: Change, size: i
     _resize_moments(layer, OUTPUT_SIDE, index, path.is_output and not is_replayed)
     _resize_readers(model, path, size)
     if isinstance(layer, RidgeHead):
-        layer.resize_sums()
+        layer.map_sums(sources)
     _tell_classifiers(model, layer, old)
     paths.update_shapes(path.graph, {id(layer)})
 

@@ -97,7 +97,7 @@ class Checkpoint:
             # A trunk's tasks are all that a model around it knows at first.
             selected=state.last_selected if state.losses else progress.last,
         )
-        state = dataclasses.replace(state, progress=closed, growth=state.growth[: state.settled])
+        state = dataclasses.replace(state.without_unsettled(), progress=closed)
         values = {id(weight): (weight, value) for weight, value in protection.last_values()}
         return cls(protection, values, state, restarts=True)
 

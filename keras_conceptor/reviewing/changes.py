@@ -44,15 +44,17 @@ def lower_bound(share: Any, count: Any, tests: int = 1) -> Any:
     return (share + noise / 2 - margin) / (1 + noise)
 
 
-def key_of(name: Name, label: int | None) -> Any:
-    """The key of a class in a report. Real numbers have no label."""
-    return label if name is None else (name, label)
+def key_of(name: Name, label: int | None, classes: Sequence[str] = ()) -> Any:
+    """The key of a class in a report: its name if it has one. Real numbers have no label."""
+    own = label if label is None or label >= len(classes) else classes[label]
+    return own if name is None else (name, own)
 
 
 def describe(key: Any) -> str:
     name, label = key if isinstance(key, tuple) else (None, key)
-    parts = [] if name is None else [f"task {name}" if isinstance(name, int) else f"'{name}'"]
-    return " of ".join(([] if label is None else [f"class {label}"]) + parts) or "the output"
+    parts = [] if label is None else [f"'{label}'" if isinstance(label, str) else f"class {label}"]
+    parts += [] if name is None else [f"task {name}" if isinstance(name, int) else f"'{name}'"]
+    return " of ".join(parts) or "the output"
 
 
 def listed(keys: list[Any], most: int = 3) -> str:
@@ -96,6 +98,7 @@ class ChangeCounts:
         self.numbers: dict[Name, Any] = collections.defaultdict(sums)
         #: The outputs whose classes are words or pixels, which count as one: see `pool`.
         self.pooled: set[Name] = set()
+        self._class_names: dict[Name, Sequence[str]] = {}
         # By bin of the old margin: the weight of what changed, and of all.
         self._shares: dict[Any, Any] = collections.defaultdict(float)
         for pairs in chunks:
@@ -107,6 +110,7 @@ class ChangeCounts:
         size = max((pair.example[-1] + 1 for pair in pairs), default=0)
         changed, weight, margins = np.zeros(size, bool), np.zeros(size), np.full(size, np.inf)
         for place, pair in enumerate(pairs):
+            self._class_names[pair.name] = pair.class_names
             if pair.kind == "numbers":
                 self._add_numbers(pair)
             elif pair.by_position:
@@ -150,7 +154,7 @@ class ChangeCounts:
             self.numbers[name].update(moved=moved, weight=rows, n=each["examples"].max() or 1)
 
     def key(self, name: Name, label: int) -> Any:
-        return key_of(name, None if name in self.pooled else label)
+        return key_of(name, None if name in self.pooled else label, self._class_names[name])
 
     def by_class(self) -> dict[Any, float]:
         return {

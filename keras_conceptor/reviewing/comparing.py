@@ -1,6 +1,6 @@
 """A model's answers at the last `consolidate` and now, side by side, in chunks of bounded size."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,7 @@ from keras_conceptor.backend import internals
 from keras_conceptor.observation import batches, forward, losses
 from keras_conceptor.observation.batches import Batch, Source
 from keras_conceptor.observation.labels import Labels
-from keras_conceptor.protection import structure
+from keras_conceptor.protection import class_names, structure
 from keras_conceptor.protection.outputs import losses_of, old_widths
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay import answers, encoding
@@ -55,6 +55,7 @@ class Pair:
     spread: float = 1.0
     truth: np.ndarray | None = None
     noise: float = 0.0
+    class_names: Sequence[str] = ()
 
     @property
     def margins(self) -> np.ndarray:
@@ -230,17 +231,18 @@ def on_batches(protection: Protection, data: Iterable[Batch], task: int) -> Iter
         for values, each in ((present, new), (last, old or new)):
             values.update(zip(map(id, carried), each.states, strict=True))
         known = known or (old or new).read_losses(model)
-        yield _compared(model, batch, old, new, known, widths)
+        yield _compared(protection, batch, old, new, known, widths)
 
 
 def _compared(
-    model: keras.Model,
+    protection: Protection,
     batch: Batch,
     old: forward.Answers | None,
     new: forward.Answers,
     output_losses: list[OutputLoss],
     widths: list[int] | None,
 ) -> Compared:
+    model = protection.model
     labels, weights = (losses.per_output(model, x, new.outputs) for x in batch.parts[1:])
     then, now = (keras.tree.flatten(each.outputs) for each in (old or new, new))
     pairs, wider = [], {}
@@ -258,6 +260,7 @@ def _compared(
             y = wider[id(y)]
         read, masks = labels_of(model, loss, y, after.shape), (new.masks[index], weights[index])
         pairs.append(pair_of(name, loss, before, after, masks, read))
+        pairs[-1].class_names = classes_of(protection, index)
     batch = Batch(batch.x, batches.each(lambda y: wider.get(id(y), y), batch.y), batch.weights)
     then, now = (keras.tree.pack_sequence_as(new.outputs, each) for each in (then, now))
     given = [labels[index] for index in names_of(model, output_losses)]
@@ -284,7 +287,8 @@ def on_examples(
     """Each under its own task's head."""
     model, size = protection.model, _chunk(protection.model)
     widths = [None] if protection.heads else old_widths(protection)
-    names = list(names_of(model, losses_of(protection, 0)).values())
+    by_index = names_of(model, losses_of(protection, 0))
+    names, classes = list(by_index.values()), [classes_of(protection, x) for x in by_index]
     weights = np.ones(len(heads)) if weights is None else weights
     for part in (slice(start, start + size) for start in range(0, len(heads), size)):
         entries = encoding.decode(model, memory.codes, examples[part])
@@ -298,6 +302,7 @@ def on_examples(
                 name = head if protection.heads else names[place]
                 weight = weights[part][rows]
                 pairs.append(pair_of(name, loss, first, second[rows], [mask], weight=weight))
+                pairs[-1].class_names = () if protection.heads else classes[place]
             yield pairs
 
 
@@ -329,6 +334,12 @@ def on_draws(protection: Protection, memory: ReplayMemory, count: int) -> Iterat
 
 def _spreads(chunks: Iterable[list[Pair]]) -> dict[Name, float]:
     return {x.name: losses.spread_of(x.before) for pairs in chunks for x in pairs if len(x.before)}
+
+
+def classes_of(protection: Protection, index: int) -> list[str]:
+    """The names of the columns of a `Pair`, in which a single sigmoid is two classes."""
+    names = class_names.of_output(protection, index)
+    return [f"not {names[0]}", *names] if len(names) == 1 else names
 
 
 def names_of(model: keras.Model, output_losses: list[OutputLoss]) -> dict[int, Name]:

@@ -1,6 +1,7 @@
 """`review`: gathers the evidence on an open update, and gives the verdict."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,7 @@ from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay import encoding
 from keras_conceptor.replay.memory import memory_of
 from keras_conceptor.reviewing import comparing, estimating, inputs, kept, labels, learned
+from keras_conceptor.reviewing.changes import key_of
 from keras_conceptor.reviewing.evidence import Evidence, Slices, slice_names
 from keras_conceptor.reviewing.findings import Finding
 from keras_conceptor.reviewing.measuring import Meter
@@ -209,7 +211,10 @@ def census(
             shape = sample.scores(index, known[index]).shape
             by_example = known[index].family == "softmax" and len(shape) == 2
             if shape[-1] > (width or shape[-1]):
-                findings += labels.unshifted(name, counts[name] > 0, width, by_example)
+                key = functools.partial(
+                    key_of, name, classes=comparing.classes_of(protection, index)
+                )
+                findings += labels.unshifted(key, counts[name] > 0, width, by_example)
     return LabelCounts(rows, counts, [each.text for each in findings if each.kind == "fault"])
 
 

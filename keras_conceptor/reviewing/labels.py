@@ -1,9 +1,11 @@
 """What the classes of an update's labels show, beyond the loss."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
-from keras_conceptor.reviewing.changes import describe, key_of, listed, lower_bound, ratio
-from keras_conceptor.reviewing.comparing import Name
+from keras_conceptor.reviewing.changes import describe, listed, lower_bound, ratio
 from keras_conceptor.reviewing.findings import ENOUGH, Finding
 from keras_conceptor.reviewing.scoring import Sheet
 
@@ -13,11 +15,13 @@ LEAST_RECALL = 0.1
 _CONSISTENT = 0.75
 
 
-def unshifted(name: Name, marked: np.ndarray, width: int, by_example: bool) -> list[Finding]:
+def unshifted(
+    key: Callable[[int], Any], marked: np.ndarray, width: int, by_example: bool
+) -> list[Finding]:
     """Whether the labels missed the classes that were added after the first `width`.
 
     Args:
-        name: That of the output.
+        key: Gives that of a class in a report.
         marked: For each class, whether the data has it.
         width: The number of old classes.
         by_example: Whether each example has just one class.
@@ -25,7 +29,7 @@ def unshifted(name: Name, marked: np.ndarray, width: int, by_example: bool) -> l
     added = len(marked) - width
     if not (width and added):
         return []
-    missing = [key_of(name, width + each) for each in np.flatnonzero(~marked[width:]).tolist()]
+    missing = [key(width + each) for each in np.flatnonzero(~marked[width:]).tolist()]
     stops_short = by_example and marked[0] and marked[added - 1] and not marked[added:].any()
     if len(missing) < added and not stops_short:
         text = f"The data has no example of some added classes: {listed(missing)}."
@@ -44,7 +48,7 @@ def findings(sheet: Sheet, marked: np.ndarray, may_change: bool) -> list[Finding
     With `may_change`, the user has said that old answers are out of date.
     """
     by_example = sheet.kind == "one" and not sheet.by_position
-    numbering = unshifted(sheet.name, marked, sheet.width, by_example)
+    numbering = unshifted(sheet.key, marked, sheet.width, by_example)
     if any(each.kind == "fault" for each in numbering):
         return numbering
     contradictions = ([] if may_change else _numbered_anew(sheet)) or _contradictions(
@@ -63,7 +67,7 @@ def of_one_class(sheet: Sheet, shares: np.ndarray) -> list[Finding]:
         shares: Of each old class, in the old data; empty if not known.
     """
     each, label = sheet.sums, int(sheet.sums["y"].argmax())
-    what = describe(key_of(sheet.name, label)) if each["y"].any() else "empty"
+    what = describe(sheet.key(label)) if each["y"].any() else "empty"
     text = f"Nearly every label is {what}, which may be a default for labels that are missing."
     if not sheet.width:
         return [Finding(f"{text} A new head can learn nothing from that.", "fault")]
@@ -89,7 +93,7 @@ def _unlearned(sheet: Sheet) -> list[Finding]:
     missed = (
         counts > 0 if fails else (misses > 1 - LEAST_RECALL) & (lower_bound(misses, counts) > 0.5)
     )
-    keys = [key_of(sheet.name, sheet.width + x) for x in np.flatnonzero(missed).tolist()]
+    keys = [sheet.key(sheet.width + x) for x in np.flatnonzero(missed).tolist()]
     text = (
         f"The model has not learned {listed(keys)}: it finds "
         f"{ratio(hits[missed].sum(), labels[missed].sum()):.0%} of {counts[missed].sum():,.0f} "
@@ -100,7 +104,7 @@ def _unlearned(sheet: Sheet) -> list[Finding]:
 
 def _unchecked(sheet: Sheet, marked: np.ndarray) -> list[Finding]:
     absent = (marked & (sheet.sums["y"] == 0))[sheet.width :]
-    keys = [key_of(sheet.name, sheet.width + x) for x in np.flatnonzero(absent).tolist()]
+    keys = [sheet.key(sheet.width + x) for x in np.flatnonzero(absent).tolist()]
     text = (
         f"The rows that were judged have no example of {listed(keys)}. Give `validation_data` "
         "that has some."
@@ -123,7 +127,7 @@ def _numbered_anew(sheet: Sheet) -> list[Finding]:
     if not (is_sure and len(targets) > 1 and 4 * sum(x[1] for x in moved.values()) > repeats):
         return []
     answer, (label, _) = next(iter(moved.items()))
-    was, now = (describe(key_of(sheet.name, each)) for each in (answer, label))
+    was, now = (describe(sheet.key(each)) for each in (answer, label))
     text = (
         f"The labels seem to be numbered anew: what the old model knows as {was} is labelled as "
         f"{now}, and {len(moved)} classes have moved so. Number the classes as before. If the "
@@ -148,7 +152,7 @@ def _contradictions(sheet: Sheet, by_example: bool) -> list[Finding]:
     is_hit |= lower_bound(apart, np.minimum(examples, each["examples"]), len(sure)) > 0.5
     if not is_hit.any():
         return []
-    keys = [key_of(sheet.name, x) for x in np.argsort(-wrong * is_hit)[: is_hit.sum()].tolist()]
+    keys = [sheet.key(x) for x in np.argsort(-wrong * is_hit)[: is_hit.sum()].tolist()]
     fails = 2 * kept[is_hit].sum() > wrong[is_hit].sum()
     text = (
         f"The labels contradict {wrong[is_hit].sum() / sure[is_hit].sum():.0%} of the old model's "

@@ -40,7 +40,12 @@ def side(evidence: Evidence, is_held_out: bool) -> Side:
         if evidence.card.sheets
         else Side(own.basis.split(";")[0], not is_held_out, rows=own.rows)
     )
-    return dataclasses.replace(own, metrics=metrics, by_slice=by_slice)
+    by_class = dict(own.by_class)
+    for sheet in evidence.sheets:  # A class with no old rows, as a part of a split, is new too.
+        untaught = np.flatnonzero(_old_shares(evidence.meter.protection, sheet) == 0).tolist()
+        for key in by_class.keys() & set(map(sheet.key, untaught)):
+            by_class[key] = dataclasses.replace(by_class[key], is_new=True, has_changed=False)
+    return dataclasses.replace(own, by_class=by_class, metrics=metrics, by_slice=by_slice)
 
 
 def findings_of(

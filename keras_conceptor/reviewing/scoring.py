@@ -1,6 +1,7 @@
 """Scoring each class against the labels, before and after an update."""
 
 import collections
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -25,6 +26,7 @@ class Sheet:
         self.name, self.kind, self.width = pair.name, pair.kind, pair.width
         self.by_position, self.sums = pair.by_position, changes.sums()
         self.rows = self.examples = 0
+        self.key = functools.partial(key_of, pair.name, classes=pair.class_names)
         #: How often each sure old answer of an example came with each label.
         self.sure_pairs = collections.Counter[tuple[int, int]]()
         # Real numbers are summed about this, so that a large mean does not swallow their variance.
@@ -77,13 +79,13 @@ class Sheet:
                 for when in ("before", "after")
             )
             score = Score(self.examples, before if self.width else None, after)
-            return {key_of(self.name, None): score}
+            return {self.key(None): score}
         before, after = (ratio(each[f"hits {x}"], each["y"]).tolist() for x in ("before", "after"))
         moves = np.abs(np.subtract(after, before))
         noise = np.sqrt(ratio(ratio(each["flips"], each["y"]), each["examples"]))
         has_changed = (moves >= _NOTICEABLE) & (moves > _ERRORS * noise)
         return {
-            key_of(self.name, label): Score(
+            self.key(label): Score(
                 int(each["examples"][label]),
                 before[label] if self.width else None,
                 after[label],

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import reprlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +11,15 @@ import keras
 from keras_conceptor import _display
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.protection import freezing, structure
+from keras_conceptor.protection.class_names import Public, public
 from keras_conceptor.protection.loading import opened
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay.plan import Plan
 from keras_conceptor.state.matrix_site import MatrixSite
 from keras_conceptor.state.site import Site
+
+_FEW = reprlib.Repr()
+_FEW.maxlist, _FEW.maxstring = 12, 60
 
 
 @dataclass(frozen=True)
@@ -36,9 +41,11 @@ class Summary(_display.Tabular, list[LayerStatus]):
         examples: How many of the user's examples the model holds.
         size_mb: The size of all that is stored about finished tasks, those examples aside.
         plan: What the next `fit` will do to keep finished tasks.
+        class_names: Those of the model.
     """
 
     examples, size_mb, plan = 0, 0.0, ""
+    class_names: Public = None
 
     def cells(self) -> _display.Cells:
         rows = [
@@ -50,7 +57,8 @@ class Summary(_display.Tabular, list[LayerStatus]):
     def caption(self) -> str:
         held = f"{self.examples:,} of your examples" if self.examples else "no examples"
         size = f"The memory takes {self.size_mb:.1f} MiB in all."
-        return f"{size} The model holds {held}. {self.plan}".rstrip()
+        classes = self.class_names and f" Its classes are {_FEW.repr(self.class_names)}."
+        return f"{size} The model holds {held}.{classes or ''} {self.plan}".rstrip()
 
 
 def summary(model: keras.Model) -> Summary:
@@ -89,6 +97,7 @@ def summary(model: keras.Model) -> Summary:
             "solved from all tasks, of which it keeps exact sums",
             sum(x.nbytes for x in ridge.get_state().values()),
         )
+    rows.class_names = public(protection)
     rows.examples = protection.state.replay.kept_count
     rows.size_mb = sum(x.size_mb for x in rows) + protection.state.replay.nbytes / 2**20
     rows.plan = _plan(protection) if protection.progress.finished and groups else ""

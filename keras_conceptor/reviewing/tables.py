@@ -40,7 +40,12 @@ def sections(kept: Side, learned: Side, names: dict[Any, str]) -> list[Section]:
         scores = [(t, k, x) for t, side in sides.items() for k, x in side.by_class.items()]
         scores.sort(key=lambda each: each[2].after - (each[2].before or 0))
         return [
-            _class_row(title, names.get(key) or describe(key), score, sides[title].is_estimate)
+            _class_row(
+                title,
+                names.get(key) or (key if isinstance(key, str) else describe(key)),
+                score,
+                sides[title].is_estimate,
+            )
             for title, key, score in scores
             if wanted(key, score)
         ]

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_conceptor.state import records
+from keras_conceptor.state.history import Entry
 from keras_conceptor.state.output_loss import OutputLoss
 from keras_conceptor.state.progress import Progress
 from keras_conceptor.state.records import Arrays
@@ -21,15 +22,24 @@ _KEYS = {
     "curvature_scale": "strength",
     "last_selected": "selected",
     **{name: name for name in ("inputs", "outputs", "growth", "settled", "trunk", "tally")},
+    "class_names": "class_names",
 }
 
 
 class Change(TypedDict):
-    """One layer's gain of neurons, classes or words. `layer` is its place among those that can."""
+    """One layer's change of neurons, classes or words.
+
+    Attributes:
+        layer: Its place among the layers that can change.
+        sources: For each class the earlier ones that it is made of, unless it only gains some.
+        named: Of a gain of classes that have names, their key in `ContinualState.class_names`.
+    """
 
     layer: int
     old: int
     new: int
+    sources: NotRequired[list[list[int]]]
+    named: NotRequired[str]
     sigmoid: NotRequired[bool]
     old_labelled: NotRequired[bool]
     words: NotRequired[list[str | int]]
@@ -56,6 +66,8 @@ class ContinualState:
         tally: The counts of the open task's labels: see `replay.tally`.
         origin: A checksum of each layer, from before the first task was trained.
         history: The stamp, the task and the present weight of each `consolidate`.
+        class_names: By the name of an output, or under "" for a model's only one.
+        entries: What `keras_conceptor.history` shows.
     """
 
     progress: Progress = Progress()
@@ -74,11 +86,22 @@ class ContinualState:
     tally: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     origin: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.uint32))
     history: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 3)))
+    class_names: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
+    entries: list[Entry] = dataclasses.field(default_factory=list)
 
     @property
     def unsettled(self) -> list[Change]:
         """The changes of width since the last `consolidate`."""
         return self.growth[self.settled :]
+
+    def without_unsettled(self) -> Self:
+        """With the widths, the classes and the record of the last `consolidate`."""
+        names = dict(self.class_names)
+        for change in (each for each in self.unsettled if each.get("named") in names):
+            names[change["named"]] = names[change["named"]][: change["old"]]
+        entries = [each for each in self.entries if not each.is_pending]
+        growth = self.growth[: self.settled]
+        return dataclasses.replace(self, growth=growth, class_names=names, entries=entries)
 
     def input_specs(self) -> Any:
         """Symbolic tensors in the structure of the model's inputs; `None` if not known."""
@@ -91,12 +114,14 @@ class ContinualState:
         """The part that JSON holds, and the arrays."""
         notes = {key: getattr(self, name) for name, key in _KEYS.items()}
         notes["losses"] = {str(k): list(map(dataclasses.asdict, x)) for k, x in self.losses.items()}
+        notes["entries"] = list(map(dataclasses.asdict, self.entries))
         arrays = self.progress.get_state() | records.under("summary_", self.replay.get_state())
         return notes, arrays | {"lineage_origin": self.origin, "lineage_history": self.history}
 
     @classmethod
     def from_file(cls, notes: Mapping[str, Any], arrays: Arrays) -> Self:
         fields = {name: notes[key] for name, key in _KEYS.items() if key in notes}
+        fields["entries"] = [Entry(**each) for each in notes.get("entries", ())]
         lineage, replay = records.part("lineage_", arrays), records.part("summary_", arrays)
         fields |= {name: lineage[name] for name in ("origin", "history") if name in lineage}
         losses = {int(k): [OutputLoss(**y) for y in x] for k, x in notes.get("losses", {}).items()}

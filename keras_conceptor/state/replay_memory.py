@@ -134,6 +134,36 @@ class ReplayMemory:
         kept = self.kept and Exemplars(self.kept.examples, self.kept.marks * [1, 0, 1] - [0, 1, 0])
         return moved.replace(components=mixtures.unlabelled(self.components), kept=kept)
 
+    def with_classes(self, index: int, places: np.ndarray, width: int, is_one_of: bool) -> Self:
+        """Follows the classes of one output to their new `places`, where -1 is none.
+
+        Args:
+            is_one_of: Whether the classes exclude each other, so that rows leave with their class.
+        """
+        # A row with no label has -1, which leads to the place that is added here.
+        moved, is_gone = np.append(places, -1), np.append(places < 0, False) & is_one_of
+
+        def followed(components: list[Component]) -> list[Component]:
+            staying = (each for each in components if not is_gone[each.label])
+            return [dataclasses.replace(each, label=int(moved[each.label])) for each in staying]
+
+        counts, features = list(self.counts), dict(self.features)
+        if counts:
+            own = np.bincount(places[places >= 0], counts[index][places >= 0], width)
+            counts[index] = own * (counts[index].sum() / (own.sum() or 1) if is_one_of else 1)
+        if index in features:
+            mixture = features.pop(index)
+            if components := followed(mixture.components):
+                features[index] = FeatureMixture(components, mixture.residual)
+        memory, kept = self.replace(counts=counts, features=features), self.kept
+        if index:  # Inputs are labelled by the first output alone.
+            return memory
+        if kept is not None:
+            labels, marks = kept.marks[:, 1].astype(int), kept.marks.copy()
+            marks[:, 1], rows = moved[labels], np.flatnonzero(~is_gone[labels])
+            kept = Exemplars(kept.examples[rows], marks[rows]) if len(rows) else None
+        return memory.replace(components=followed(self.components), kept=kept)
+
     def blurred(self, rows: float) -> Self:
         """For a memory that is not blurred yet, whose largest task had that many rows."""
         components = legacy.blurred(self.components, rows)

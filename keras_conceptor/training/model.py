@@ -18,8 +18,8 @@ from keras_conceptor.backend.interception import intercept
 from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.consolidation import ending
 from keras_conceptor.copying.export import export
-from keras_conceptor.observation import batches, forward
-from keras_conceptor.protection import hooks, optimizers, structure, tasks
+from keras_conceptor.observation import batches, forward, naming
+from keras_conceptor.protection import class_names, hooks, optimizers, structure, tasks
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.protection.undo import Checkpoint, surviving_errors
 from keras_conceptor.replay.extras import FedBatch
@@ -43,6 +43,14 @@ class _StepWeights:
     batch: FedBatch | None
 
 
+class _ClassNames:
+    """The names of the classes in order: a list, a dict of lists by output, or `None`."""
+
+    # It has no `__set__`, so that a model's own attribute of this name takes its place.
+    def __get__(self, model: keras.Model | None, _: type) -> Any:
+        return self if model is None else class_names.public(Protection.peek(model))
+
+
 class Continual(Persistent):
     """What any Keras model gains by being protected."""
 
@@ -51,6 +59,8 @@ class Continual(Persistent):
     _logs_penalty = True
     #: The call of `fit` or `train_on_batch` that is under way.
     _protection_run: Run | None = None
+
+    class_names = _ClassNames()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -182,6 +192,8 @@ class Continual(Persistent):
         self, terms: Terms, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> keras.callbacks.History:
         """`fit`, on the terms that `update` may set."""
+        if Protection.of(self).state.class_names:
+            args, kwargs = (), self._with_numbers(keras.Model.fit, args, kwargs)
         named = {**dict(zip(_FIT_ARGUMENTS, args, strict=False)), **kwargs}
         x = self._built_on(named.get("x"), named.get("y"))
         run, theirs = Run(Protection.of(self), terms), named.get("callbacks")
@@ -202,6 +214,9 @@ class Continual(Persistent):
                 return super().fit(*first, *args[len(first) :], **{**kwargs, **changes})
 
     def train_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
+        y = naming.numbers(self, y)
+        if "class_weight" in kwargs:
+            kwargs["class_weight"] = naming.by_number(self, kwargs["class_weight"])
         self._built_on(x, y)
         run = Run(protection := Protection.of(self), Terms(), is_one_batch=True)
         # A batch that goes on with a task changes nothing before its step, and needs no copy.
@@ -222,11 +237,13 @@ class Continual(Persistent):
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         """The loss and metrics of the selected task, without any penalty."""
         with self._inferring():
+            if Protection.of(self).state.class_names:
+                args, kwargs = (), self._with_numbers(keras.Model.evaluate, args, kwargs)
             return super().evaluate(*args, **kwargs)
 
-    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+    def test_on_batch(self, x: Any, y: Any = None, *args: Any, **kwargs: Any) -> Any:
         with self._inferring(is_one_batch=True):
-            return super().test_on_batch(*args, **kwargs)
+            return super().test_on_batch(x, naming.numbers(self, y), *args, **kwargs)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         with self._inferring():
@@ -251,6 +268,17 @@ class Continual(Persistent):
         if vars(self).get("_is_inferring") and self._logs_penalty:
             results.pop("penalty", None)
         return results
+
+    def _with_numbers(
+        self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> dict[str, Any]:
+        """The arguments of `fit` or `evaluate` by name, with numbers for the names of classes."""
+        named = (
+            dict(zip(list(inspect.signature(method).parameters)[1:], args, strict=False)) | kwargs
+        )
+        named["x"], named["y"] = naming.prepared(self, named.get("x"), named.get("y"))
+        changes = {"validation_data": naming.prepared_tuple, "class_weight": naming.by_number}
+        return named | {key: changes[key](self, named[key]) for key in changes if key in named}
 
     def _makes_own_loss(self) -> bool:
         """Whether a subclass has its own form of a method that a step's weights would pass."""

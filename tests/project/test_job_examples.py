@@ -25,8 +25,26 @@ def test_new_intents_from_a_csv_to_a_served_model(script, tmp_path, capsys):
     options = [f"--data={tmp_path / 'own.csv'}", f"--output={tmp_path}", "--epochs=10"]
     script("examples/new_intents.py", *options)
     assert figure(capsys.readouterr().out, "Updated") > 95
-    labels = json.loads((tmp_path / "new_intents" / "assets.extra" / "labels.json").read_text())
+    labels = json.loads((tmp_path / "new_intents/assets.extra/class_names.json").read_text())
     assert sorted(labels) == sorted(names)
+
+
+def test_twelve_months_of_a_pipeline(script, tmp_path, capsys):
+    rng = np.random.default_rng(0)
+    for name, rows in (("train", 6000), ("test", 300)):
+        lines = [
+            f"w{y}x{rng.integers(2)} hi{rng.integers(5)},is {y}"
+            for y in rng.integers(12, size=rows)
+        ]
+        (tmp_path / f"{name}.csv").write_text("\n".join(["text,category", *lines]))
+    script(
+        "examples/monthly_pipeline.py", f"--data={tmp_path}", f"--output={tmp_path}", "--epochs=6"
+    )
+    printed = capsys.readouterr().out
+    assert (
+        re.findall(r"Month (\d+): rejected", printed) == ["7"] and figure(printed, "Updated") > 95
+    )
+    assert [len(list(tmp_path.glob(f"month_*.{x}"))) for x in ("html", "keras")] == [12, 12]
 
 
 def test_drifting_sensors(script, tmp_path, capsys):

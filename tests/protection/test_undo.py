@@ -11,7 +11,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import keras_conceptor as kc
 from keras_conceptor.consolidation import fullness, statistics
+from keras_conceptor.protection.protection import Protection
 from keras_conceptor.reviewing import judging
+from keras_conceptor.reviewing.figures import Side
 
 X, Y = toy()
 pytestmark = pytest.mark.eager
@@ -134,6 +136,11 @@ class Walk:
     def view(self, model):
         """The tasks' names, the selected one, and each one's answers."""
         names, selected = model.task_names, model.selected_task
+        assert len(model.class_names or ()) in (0, model.output_shape[-1])
+        assert (
+            sum(not x.change for x in kc.history(model))
+            == Protection.of(model).progress.consolidations
+        )
         found = [answers(model, X[:8], task) for task in range(len(names))]
         model.select_task(selected)
         return [np.array(list(map(str, names))), np.array(selected), *found]
@@ -186,13 +193,43 @@ class Walk:
         self.model.select_task(int(self.rng.integers(self.model.num_tasks + 1)))
 
     def add_classes(self):
-        self.model = kc.add_classes(self.model, 1)
+        self.model = kc.add_classes(self.model, self.one_more())
+
+    def rename_classes(self):
+        self.model = kc.rename_classes(self.model, {0: self.new_name()})
+
+    def remove_classes(self):
+        self.with_a_spare_class(lambda model, last: kc.remove_classes(model, [last]))
+
+    def merge_classes(self):
+        self.with_a_spare_class(lambda model, last: kc.merge_classes(model, [last], 1))
+
+    def split_class(self):
+        parts = [self.new_name(), self.new_name()]
+        self.model = kc.split_class(self.model, self.model.output_shape[-1] - 1, parts)
+        self.fit()
+        self.consolidate()
+
+    def one_more(self):
+        return [self.new_name()] if self.model.class_names else 1
+
+    def new_name(self):
+        return f"class {self.rng.integers(10**9)}"
+
+    def with_a_spare_class(self, change):
+        """The labels of `data` must stay those of classes."""
+        if not self.has_heads:
+            self.rollback()
+            self.split_class()
+        self.model = change(self.model, self.model.output_shape[-1] - 1)
+        kc.rollback(self.model)
+        self.settled = self.state()
 
     def grow(self):
         self.model = kc.grow(self.model, "hidden_0", 1)
 
     def grow_and_learn_a_class(self):
-        self.model = kc.add_classes(kc.grow(self.model, "hidden_0", 1), 1)
+        self.model = kc.add_classes(kc.grow(self.model, "hidden_0", 1), self.one_more())
         fit(self.model, self.data()[0], np.full(32, self.model.output_shape[-1] - 1))
 
     def quantize(self):
@@ -240,7 +277,8 @@ class Walk:
                 options["accept"] = lambda review: False
             else:
                 owner, name = self.INNER_STAGES[stage]
-                patch.setattr(judging, "judge", lambda *_: kc.Review("", [], [], None, None))
+                passed = kc.Review("", [], [], Side(""), Side(""))
+                patch.setattr(judging, "judge", lambda *_: passed)
                 patch.setattr(owner, name, interrupt)
             with pytest.raises((KeyboardInterrupt, FloatingPointError, kc.UpdateRejected)):
                 kc.update(self.model, *data, **options)
@@ -272,6 +310,7 @@ class Walk:
 
     CALLS = (fit, fit_on_nan, fit_until_ctrl_c, consolidate, begin_task, select_task, add_classes)
     CALLS += (grow, grow_and_learn_a_class, blend, rollback, save_and_load, save_weights)
+    CALLS += (rename_classes, remove_classes, merge_classes, split_class)
     CALLS += (load_weights, *[update_that_fails, grow_and_update_that_fails] * 2, update_that_fails)
     MAY_REFUSE = (
         "No task is open|still open|Unknown task|head per task|already has a head|cannot grow|"

@@ -1,6 +1,8 @@
 """The tasks of the merged model: their numbers, names and heads."""
 
 import collections
+import dataclasses
+import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -92,7 +94,14 @@ def carry_tasks(
         for member in family.members
         for stamp, task in member.tasks.items()
     }
+    entries = list(theirs[0].entries)
+    for state in theirs[1:]:  # After the past that they share.
+        pairs = itertools.takewhile(
+            lambda x: x[0] == x[1], zip(entries, state.entries, strict=False)
+        )
+        entries += state.entries[len(list(pairs)) :]
     merged.commit(
+        entries=[dataclasses.replace(each, is_pending=False) for each in entries],
         losses=losses,
         loss_unit=family.unit,
         last_selected=selected,
