@@ -33,19 +33,21 @@ class Job:
         marks: The labels that the updates get, from the complete ones that retraining has.
         feed: `fit`'s arguments, from inputs and labels.
         every: Whether to score after each update and take the mean, or only at the end.
+        beside_first: More scores, from the predicting function and that of the first model.
     """
 
     build: Callable[[int], keras.Model]
     parts: list[Data]
     widths: list[int]
     score: Callable[[Predict, int], Scores]
-    loss: str = "sparse_categorical_crossentropy"
+    loss: Any = "sparse_categorical_crossentropy"
     epochs: int = 8
     rate: float = 3e-3
     batch: int = 64
     marks: Callable[[np.ndarray], np.ndarray] = lambda y: y
     feed: Callable[[np.ndarray, np.ndarray], dict[str, Any]] | None = None
     every: bool = False
+    beside_first: Callable[[Predict, Predict], Scores] | None = None
 
     def ready(self, model: keras.Model) -> keras.Model:
         model.compile(keras.optimizers.Adam(self.rate), self.loss)
@@ -59,6 +61,8 @@ class Job:
 
     def narrow(self, y: np.ndarray, step: int) -> np.ndarray:
         """Without the classes that come later: no column for them, or background in their place."""
+        if callable(self.loss) and y.ndim > 1:
+            return y[..., : self.widths[step]]
         if y.ndim == 1 or "crossentropy" not in self.loss:
             return y
         return y * (y < self.widths[step]) if "sparse" in self.loss else y[:, : self.widths[step]]
@@ -137,6 +141,7 @@ def tuned(job: Job, seed: int, buffer: float = 0.0) -> Models:
 
 METHODS: dict[str, Callable[[Job, int], Models]] = {
     "protected": protected,
+    "untouched": lambda job, seed: iter([(len(job.parts) - 1, first_model(job, seed))]),
     "fading": fading,
     "retrained": retrained,
     "tuned": tuned,
@@ -153,9 +158,13 @@ METHODS: dict[str, Callable[[Job, int], Models]] = {
 
 
 def run(job: Job, method: str, seed: int) -> Scores:
-    found = [
-        job.score(functools.partial(model.predict, batch_size=500, verbose=0), step)
-        for step, model in METHODS[method](job, seed)
-        if job.is_scored(step)
-    ]
+    def predicting(model: keras.Model) -> Predict:
+        return functools.partial(model.predict, batch_size=500, verbose=0)
+
+    found = []
+    for step, model in METHODS[method](job, seed):
+        if job.is_scored(step):
+            found.append(job.score(predicting(model), step))
+            if job.beside_first:
+                found[-1] |= job.beside_first(predicting(model), predicting(first_model(job, seed)))
     return {name: float(np.mean([each[name] for each in found])) for name in found[0]}

@@ -14,6 +14,7 @@ import further_jobs
 import job_runner
 import keras
 import numpy as np
+import own_loss_jobs
 import pandas as pd
 from harness import experiment
 from harness.experiment import FLAGS, flags
@@ -354,6 +355,7 @@ JOBS: dict[str, Callable[[slice], Job]] = {
     "masks": masks,
     "masks_unmarked": functools.partial(masks, unmarked=True),
     **further_jobs.JOBS,
+    **own_loss_jobs.JOBS,
 }
 
 

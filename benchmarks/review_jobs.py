@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import corpora
 import keras
@@ -14,17 +14,22 @@ from job_runner import Data, Scores, rows
 from jobs import JOBS
 from keras import layers, ops
 
+from keras_conceptor import scenarios
+
 SPARSE, BINARY = "sparse_categorical_crossentropy", "binary_crossentropy"
-Model = keras.Model
+Model: TypeAlias = keras.Model
 
 
-class Dataset(NamedTuple):
+class Pairs(NamedTuple):
     """With the fields of `scenarios.Dataset`, which would read its labels as classes."""
 
     x_train: np.ndarray
     y_train: np.ndarray
     x_test: np.ndarray
     y_test: np.ndarray
+
+
+Dataset: TypeAlias = Pairs | scenarios.Dataset
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +42,6 @@ class Trial:
         added: The number of new classes.
         is_familiar: Whether the old model knows the new rows' classes, so that it could tell if
             they were numbered anew.
-        gamma: The strength of protection that makes the update sound.
     """
 
     trained: Callable[[], Model]
@@ -49,7 +53,6 @@ class Trial:
     options: dict[str, Any]
     added: int = 0
     is_familiar: bool = False
-    gamma: float = 0.5
 
 
 def train_rows(data: Dataset) -> Data:
@@ -141,7 +144,7 @@ def part(data: Dataset, which: Callable[..., Any], labels: Callable[..., Any] = 
     (x, y), (test_x, test_y) = (
         rows(each, which(each[1])) for each in (train_rows(data), test_rows(data))
     )
-    return Dataset(x, labels(y), test_x, labels(test_y))
+    return Pairs(x, labels(y), test_x, labels(test_y))
 
 
 def percent_right(outputs: np.ndarray, y: np.ndarray) -> float:
@@ -176,14 +179,14 @@ def embedding(name: str, loss: Any) -> Trial:
 
     data = unlike_jobs.pictures(name)
     tasks = part(data, lambda y: y < 6), part(data, lambda y: y >= 6)
-    return small(
-        lambda: dense(32, None, layers.UnitNormalization()), loss, tasks, nearest, gamma=20
-    )
+    return small(lambda: dense(32, None, layers.UnitNormalization()), loss, tasks, nearest)
 
 
 def pinball(y: Any, quantiles: Any) -> Any:
     error = ops.reshape(y, (-1, 1)) - quantiles
-    return ops.mean(error * (np.float32([0.1, 0.5, 0.9]) - ops.cast(error < 0, "float32")), axis=-1)
+    return ops.mean(
+        error * (np.array([0.1, 0.5, 0.9], "float32") - ops.cast(error < 0, "float32")), axis=-1
+    )
 
 
 def gaussian(y: Any, outputs: Any) -> Any:
@@ -210,7 +213,7 @@ def masked() -> Trial:
         for x in (data.x_train[:6000], data.x_test[:3000]):
             y = x[:, 7:].reshape(len(x), -1)
             parts += [x[:, :7], np.where(rng.random(y.shape) < 0.5, np.float32(-9), y)]
-        return Dataset(*parts)
+        return Pairs(*parts)
 
     def score(outputs: np.ndarray, y: np.ndarray) -> float:
         known = np.ma.masked_less(y, 0)
@@ -225,7 +228,7 @@ def autoencoder() -> Trial:
         x, test = (
             each.reshape(len(each), -1) for each in (data.x_train[:6000], data.x_test[:3000])
         )
-        return Dataset(x, x, test, test)
+        return Pairs(x, x, test, test)
 
     old, new = map(own_labels, unlike_jobs.digits_then_clothes())
     return small(lambda: dense(196, "sigmoid"), BINARY, (old, new), explained)
@@ -238,7 +241,7 @@ def outlines() -> Trial:
         rng, parts = np.random.default_rng(0), []
         for x in (data.x_train[:3000, ..., None], data.x_test[:1000, ..., None]):
             parts += [x + rng.normal(0, 0.3, x.shape).astype("f"), (x > 0.2).astype("f")]
-        return Dataset(*parts)
+        return Pairs(*parts)
 
     def overlap(outputs: np.ndarray, y: np.ndarray) -> float:
         return 100 * np.sum((outputs > 0.5) & (y > 0)) / np.sum((outputs > 0.5) | (y > 0))
@@ -269,7 +272,7 @@ def detector() -> Trial:
             images = (x[picks] * is_there[..., None, None]).swapaxes(2, 3).reshape(-1, 28, 28, 1)
             cells = (np.eye(7)[0] + np.eye(7)[1 + y[picks]]) * is_there[..., None]
             parts += [images.astype("f"), cells.astype("f")]
-        return Dataset(*parts)
+        return Pairs(*parts)
 
     def found(outputs: np.ndarray, y: np.ndarray) -> float:
         is_right = (outputs[..., 0] > 0) & (outputs[..., 1:].argmax(-1) == y[..., 1:].argmax(-1))
@@ -281,7 +284,7 @@ def detector() -> Trial:
 
     data = unlike_jobs.pictures()
     old, new = scenes(part(data, lambda y: y < 4)), scenes(part(data, lambda y: y // 2 == 2))
-    return small(stack, loss, (old, new), found, {"batch_size": 32}, gamma=2)
+    return small(stack, loss, (old, new), found, {"batch_size": 32})
 
 
 # Updates whose labels are all of one class, and ordinary months.
@@ -307,7 +310,7 @@ def month(data: Dataset, size: int, which: Callable[..., Any] | None = None) -> 
     """The last rows of the data, in random order, come after the others."""
     x, y = rows(train_rows(data), np.random.default_rng(0).permutation(len(data.y_train)))
     old, new = (
-        Dataset(x[at], y[at], *test_rows(data)) for at in (slice(-size), slice(-size, None))
+        Pairs(x[at], y[at], *test_rows(data)) for at in (slice(-size), slice(-size, None))
     )
     return [old, part(new, which) if which else new]
 
@@ -335,8 +338,8 @@ def fraud(which: Callable[..., Any] | None = None) -> Trial:
     rng = np.random.default_rng(0)
     y = (rng.random(70_000) < 0.01).astype("f")
     x = (rng.normal(size=(len(y), 12)) + 1.5 * y[:, None] * (np.arange(12) < 4)).astype("f")
-    old, new = month(Dataset(x[:40_000], y[:40_000], x[40_000:], y[40_000:]), 10_000, which)
-    new = Dataset(*train_rows(new), *test_rows(old))
+    old, new = month(Pairs(x[:40_000], y[:40_000], x[40_000:], y[40_000:]), 10_000, which)
+    new = Pairs(*train_rows(new), *test_rows(old))
     options = {"epochs": 3, "batch_size": 256}
     return small(lambda: dense(1, "sigmoid"), BINARY, (old, new), caught, options, is_familiar=True)
 

@@ -78,7 +78,6 @@ WAYS: dict[str, Callable[[Trial], Data | None]] = {
     "few": lambda trial: some(trial.new, 500) if len(trial.new[1]) > 1000 else None,
     "sample": lambda trial: trial.new,  # After consolidating 300 rows.
     "unprotected": lambda trial: trial.new,
-    "weak": lambda trial: trial.new if trial.gamma > 0.5 else None,
     "shuffled": lambda trial: (trial.new[0], some(trial.new, None)[1]),
     "zeros": lambda trial: (trial.new[0], 0 * trial.new[1]),
     "unshifted": unshifted,
@@ -100,7 +99,7 @@ def tried(model: keras.Model, data: Data, **options: Any) -> kc.Review:
 
 def train(trial: Trial, way: str, data: Data, path: Path) -> None:
     """Saves the open update, and its scores beside it unless it was refused or has diverged."""
-    gamma = {"unprotected": 0, "weak": 0.5}.get(way, trial.gamma)
+    gamma = 0 if way == "unprotected" else 0.5
     model = trial.ready(kc.protect(trial.trained(), kc.TwoSidedRegularizer(gamma)))
     model.consolidate(*some(trial.old, 300 if way == "sample" else None), weight=1, verbose=0)
     model = kc.add_classes(model, trial.added) if trial.added else model

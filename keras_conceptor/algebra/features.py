@@ -11,7 +11,7 @@ from keras_conceptor.algebra.mixtures import Component, Examples
 from keras_conceptor.algebra.moments import Factored, Moment, Whole
 
 # The share of the mean variance that is added to every direction before inverting.
-SHRINKAGE = 0.01
+SHRINKAGE = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -187,7 +187,7 @@ def gaussian(moment: Moment) -> tuple[np.ndarray, Factored]:
     return mean.mT, Factored(factor - mean @ constant, moment.diagonal[..., :-1] / total)
 
 
-def whitening(covariance: np.ndarray, shrinkage: float = SHRINKAGE) -> np.ndarray:
+def whitening(covariance: np.ndarray, shrinkage: float) -> np.ndarray:
     """Rows with that covariance, times this, have the identity for theirs."""
     return np.linalg.inv(np.linalg.cholesky(_shrunk(covariance, shrinkage))).T
 

@@ -26,6 +26,7 @@ differentiate_step = _chosen.differentiate_step
 differentiate_taps = _chosen.differentiate_taps
 feeding = _chosen.feeding
 gather_from_processes = _chosen.gather_from_processes
+gradient_at = _chosen.gradient_at
 local_value = _chosen.local_value
 num_processes = _chosen.num_processes
 num_replicas = _chosen.num_replicas

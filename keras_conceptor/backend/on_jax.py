@@ -55,6 +55,10 @@ def differentiate_taps(run: Callable[..., Any]) -> Callable[..., Any]:
     return compiled(tapped_gradients)
 
 
+def gradient_at(function: Callable[[list[Tensor]], Tensor], point: list[Tensor]) -> list[Tensor]:
+    return jax.lax.stop_gradient(jax.grad(function)(point))
+
+
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # These run a few dozen times, so that compiling them with care would take longer than it saves.
     return jax.jit(function, compiler_options={"xla_backend_optimization_level": 1})

@@ -58,6 +58,15 @@ def differentiate_taps(run: Callable[..., Any]) -> Callable[..., Any]:
     return compiled(tapped_gradients)
 
 
+def gradient_at(function: Callable[[list[Tensor]], Tensor], point: list[Tensor]) -> list[Tensor]:
+    """As constants, so that it can be taken within a step."""
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(point)
+        value = function(point)
+    gradients = tape.gradient(value, point, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+    return [tf.stop_gradient(tf.convert_to_tensor(each)) for each in gradients]
+
+
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """The function, traced. A call need not wait for the device: see `to_host`."""
     return traced_function(function)

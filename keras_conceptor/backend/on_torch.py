@@ -37,6 +37,13 @@ def differentiate_taps(run: Callable[..., Any]) -> Callable[..., Any]:
     return compiled(tapped_gradients)
 
 
+def gradient_at(function: Callable[[list[Tensor]], Tensor], point: list[Tensor]) -> list[Tensor]:
+    point = [each.detach().requires_grad_() for each in point]
+    with torch.enable_grad():
+        gradients = _gradients(function(point), dict(enumerate(point)))
+    return [gradients.get(index, 0 * each).detach() for index, each in enumerate(point)]
+
+
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     def tensor(value: Any) -> Any:
         is_numbers = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"

@@ -76,7 +76,7 @@ def noises(
     has_rows = len(mixtures.originals(batches.arrays(batch.x))) >= mixtures.MIN_ROWS
     for index, (loss, y, weights) in enumerate(zip(known, *by_output, strict=True)):
         noise = 0.0
-        if has_rows and loss.family == "other":
+        if has_rows and loss.family == "other" and not loss.is_measured:
             scores = answers.scores(index, loss)
             labels = Labels.read(loss, y, weights, scores.shape)
             if labels is not None and labels.values.shape == scores.shape:
@@ -87,7 +87,7 @@ def noises(
 
 
 def _real_rise(observer: Observer, exam: batches.Batch, values: forward.Values) -> float:
-    rises: dict[int, list[np.ndarray]] = {}
+    rises: dict[int | str, list[np.ndarray]] = {}
     for piece in batches.in_pieces(observer.model, [exam]):
         pair = [forward.answers(observer.protection, piece.x, each) for each in (None, values)]
         for index, loss in enumerate(observer.losses):
@@ -95,4 +95,7 @@ def _real_rise(observer: Observer, exam: batches.Batch, values: forward.Values) 
                 before, after = (each.unpadded(index, loss, piece) for each in pair)
                 rise = loss.factor * curvature.rise(loss, before, after)
                 rises.setdefault(index, []).append(rise)
+        for name, loss in observer.held.items():
+            rise = loss.factor * curvature.rise(loss, *(each.held[name] for each in pair))
+            rises.setdefault(name, []).append(rise.mean(axis=1))
     return sum(float(np.concatenate(each).mean()) for each in rises.values())

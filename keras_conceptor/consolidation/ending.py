@@ -11,13 +11,21 @@ import numpy as np
 
 from keras_conceptor import _checks, backend
 from keras_conceptor.backend import internals, processes
-from keras_conceptor.consolidation import calibration, fullness, privacy, statistics, summarizing
+from keras_conceptor.consolidation import (
+    calibration,
+    fullness,
+    own_loss,
+    privacy,
+    statistics,
+    summarizing,
+)
 from keras_conceptor.consolidation.census import Census
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.layers.base import TaskLayer
 from keras_conceptor.methods import TwoSidedRegularizer
 from keras_conceptor.observation import batches, forward, naming
 from keras_conceptor.observation.batches import Batch, Source
+from keras_conceptor.observation.losses import spread_of
 from keras_conceptor.observation.observer import Observer
 from keras_conceptor.protection import (
     class_names,
@@ -62,7 +70,8 @@ def consolidate(
     Args:
         model: A protected model. Compile it first: what is protected is the loss it has then.
         x: The task's inputs, in any form that `fit` takes.
-        y: Labels. A `RidgeHead` needs them; otherwise the model's own predictions serve.
+        y: Labels. A `RidgeHead` needs them, and a loss of your own is measured on them. Otherwise
+            the model's own predictions serve.
         keep: How many inputs to store in all, of this task and earlier ones, for later tasks to
             replay. With 0 none are added, and any that were stored stay.
         sample_weight: As for `fit`. Rows of weight 0 are left out.
@@ -151,7 +160,10 @@ def _observer(protection: Protection, start: Batch, keep: int) -> Observer:
     earlier = losses_of(protection, head)
     first = forward.first_rows(model, start, len(start))
     answers = forward.answers(protection, first.x)
-    losses = summarizing.with_known_outputs(protection, answers.read_losses(model, earlier))
+    losses = answers.read_losses(model, earlier)
+    if not protection.heads:
+        losses = processes.of_all(own_loss.measured(protection, losses, first, answers))[0]
+    losses = summarizing.with_known_outputs(protection, losses)
     noises = calibration.noises(model, losses, answers, first)
     losses = [
         dataclasses.replace(loss, noise=(earlier[index].noise if earlier else 0) or noise)
@@ -164,13 +176,23 @@ def _observer(protection: Protection, start: Batch, keep: int) -> Observer:
     )
     class_names.require_fitting(protection, answers.outputs)
     by_head = {**protection.state.losses, head: losses}
-    protection.commit(losses=by_head, inputs=inputs, outputs=outputs)
+    protection.commit(
+        losses=by_head, inputs=inputs, outputs=outputs, stable=_spreads(protection, answers)
+    )
     return Observer(
         protection,
         losses,
         answers.outputs,
         summarizing.is_wanted(protection, losses, answers.outputs, keep),
     )
+
+
+def _spreads(protection: Protection, answers: forward.Answers) -> dict[str, float]:
+    """Of the stable layers, as they first were."""
+    if unused := sorted(protection.state.stable.keys() - answers.held.keys()):
+        raise ValueError(f"The stable layers {unused} are not called, or only inside a loop.")
+    own = {k: x or spread_of(answers.held[k]) for k, x in protection.state.stable.items()}
+    return processes.of_all(own)[0]
 
 
 def _spec(array: np.ndarray) -> keras.KerasTensor:

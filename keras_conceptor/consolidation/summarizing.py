@@ -11,6 +11,7 @@ import numpy as np
 from keras_conceptor.algebra import columns, features, mixtures
 from keras_conceptor.algebra.features import FeatureMixture, Transport
 from keras_conceptor.algebra.mixtures import MIN_ROWS, Examples
+from keras_conceptor.consolidation import objects
 from keras_conceptor.consolidation.census import Census
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.observation import batches, curvature, forward, heads
@@ -127,6 +128,10 @@ def add_task(census: Census, weight: float, decay: float, keep: int) -> None:
         trial = ReplayMemory()
         if is_default:
             trial = _described(memory.codes, examples, groups - 1, masses, head, room / 2)
+        if trial.components and (found := objects.in_scenes(protection, memory, entries)):
+            layout, rows, labels, rates = found
+            own = _described([], Examples(rows, []), labels, weight * rates, head, room / 2)
+            trial = trial.replace(objects=own.components, layout=layout)
         if trial.components:
             distance = _distance(protection, trial, entries, groups - 1, census.rng)
             trial = trial.replace(
@@ -314,7 +319,12 @@ def _described(
 def _with_inputs(memory: ReplayMemory, new: ReplayMemory) -> ReplayMemory:
     both = np.array([each for each in (memory.bounds, new.bounds) if each is not None])
     bounds = np.stack([both[:, 0].min(axis=0), both[:, 1].max(axis=0)])
-    return memory.replace(components=[*memory.components, *new.components], bounds=bounds)
+    return memory.replace(
+        components=[*memory.components, *new.components],
+        bounds=bounds,
+        objects=[*memory.objects, *new.objects],
+        layout=memory.layout or new.layout,
+    )
 
 
 def _distance(
@@ -355,7 +365,7 @@ def _distance(
     means = np.array([real[labels == each].mean(axis=0) for each in classes])
     others = [fake[drawn == x if x in drawn else ...].mean(axis=0) for x in classes]
     centred = real - means[np.searchsorted(classes, labels)]
-    white = features.whitening(centred.T @ centred / len(real))
+    white = features.whitening(centred.T @ centred / len(real), 0.01)
     apart = sizes @ np.sum(((means - others) @ white) ** 2, axis=1)
     between = sizes @ np.sum(((means - real.mean(axis=0)) @ white) ** 2, axis=1)
     between = between if len(classes) > 1 else np.sum((centred @ white) ** 2)

@@ -13,9 +13,11 @@ from keras_conceptor.editing import classes, duplicate
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.observation import heads
 from keras_conceptor.protection import class_names, paths, resizing, structure
+from keras_conceptor.protection.anchors import Anchored
 from keras_conceptor.protection.outputs import last_layers, live, losses_of
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay import answers, encoding, refit, samples
+from keras_conceptor.replay.detectors import Detector
 from keras_conceptor.state.continual import Change
 from keras_conceptor.state.history import Entry
 from keras_conceptor.training import attaching
@@ -28,11 +30,12 @@ _FEW = 8
 
 @dataclasses.dataclass(frozen=True)
 class Head:
-    """The layer whose units are the classes of the output at `index`."""
+    """The layer whose units are the classes of the output at `index`, for each of any `anchors`."""
 
     protection: Protection
     layer: keras.Layer
     index: int
+    anchors: int | None = None
 
     @classmethod
     def of(cls, model: keras.Model, output: int | str | None) -> "Head":
@@ -40,18 +43,27 @@ class Head:
             raise ValueError(
                 "This model has a head per task. Give new classes one with `begin_task`."
             )
-        layer = paths.output_layer(model, output)
+        known = losses_of(protection, 0)
+        if output is None and (detector := Detector.of(known)):
+            output = live(protection, list(range(len(known))))[detector.output]
+        anchored = Anchored.of_output(model, paths.output_index(model, output))
+        layer = anchored.layer if anchored else paths.output_layer(model, output)
         if layer is None or not (paths.is_plain_matrix(layer) or isinstance(layer, RidgeHead)):
             raise ValueError(
                 f"The output of model '{model.name}' does not come from a RidgeHead, or a Dense "
                 "layer or convolution (not quantized, and with no tied weights), so classes cannot "
                 "be added to it, or taken from it."
             )
-        return cls(protection, layer, paths.output_index(model, output))
+        return cls(
+            protection,
+            layer,
+            paths.output_index(model, output),
+            anchored.count if anchored else None,
+        )
 
     @property
     def width(self) -> int:
-        return resizing.size_of(self.layer)
+        return resizing.size_of(self.layer) // (self.anchors or 1)
 
     @property
     def names(self) -> list[str]:
@@ -84,7 +96,7 @@ def mapped(
         classes.require_consolidated(model)
     protection = duplicate.duplicate(model)
     place = next(i for i, each in enumerate(resizing.candidates(model)) if each is head.layer)
-    head = Head(protection, resizing.candidates(protection.model)[place], head.index)
+    head = Head(protection, resizing.candidates(protection.model)[place], head.index, head.anchors)
     entries, gain = protection.state.entries, dict[str, Any](sigmoid=is_sigmoid)
     gain["old_labelled"] = old_labelled
     if not is_gain:
@@ -99,7 +111,10 @@ def mapped(
         resizing.match(protection, [*protection.state.growth, *_but(place, waiting)])
     if len(sources) > head.width:
         gain |= {"named": class_names.key_of(protection, head.index)}
-        resizing.change(protection, head.layer, len(sources), **gain)
+        gain |= {"anchors": head.anchors} if head.anchors else {}
+        if (detector := Detector.of(losses_of(protection, 0))) and detector.output == head.place:
+            gain["first_class"] = detector.first
+        resizing.change(protection, head.layer, len(sources) * (head.anchors or 1), **gain)
     if names:
         class_names.store(protection, head.index, names)
     protection.commit(entries=[*entries, Entry(change=change, is_pending=is_gain)])

@@ -15,6 +15,7 @@ from keras_conceptor.copying.layers import CannotCopy
 from keras_conceptor.layers import ConceptorMemory, TaskHeads, ridge
 from keras_conceptor.layers.base import TaskLayer
 from keras_conceptor.methods import Method, TwoSidedRegularizer
+from keras_conceptor.observation import stable as stable_layers
 from keras_conceptor.protection import class_names as naming
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.coverage import Coverage
@@ -37,6 +38,7 @@ def protect(
     total_mb: float | None = None,
     in_place: bool = False,
     class_names: Sequence[str] | Mapping[str, Sequence[str]] | None = None,
+    stable: str | Sequence[str] | None = None,
 ) -> keras.Model:
     """A protected copy of any Keras model, with its weights and predictions. Compile it yourself.
 
@@ -63,6 +65,8 @@ def protect(
         in_place: Protects and returns the model itself, with its class, methods and `compile`.
         class_names: The names of the classes in order, or a dict of those by output. They are
             saved with the model, and labels may then be names.
+        stable: The names of inner layers whose outputs others depend on, as an index does on a
+            tower's vectors. They are held and reviewed as the model's outputs are.
     """
     method = TwoSidedRegularizer() if regularizer is None else regularizer
     if not isinstance(method, Method):
@@ -79,6 +83,7 @@ def protect(
     names = {} if class_names is None else naming.of_argument(model, class_names)
     if names and structure.layers_of(model, TaskHeads):
         raise ValueError("This model has a head per task, so it takes no `class_names`.")
+    held = stable_layers.of_argument(model, stable)
     result = model if in_place else _copy(model, coverage)
     try:
         coverage.extend(result)
@@ -89,7 +94,7 @@ def protect(
     protection = attaching.attach(result)
     protection.coverage = coverage
     protection.set_progress(pretrained=trained)
-    protection.commit(class_names=names)
+    protection.commit(class_names=names, stable=held)
     if names:
         vars(result).pop("class_names", None)  # A stripped model has them as its own.
     return result

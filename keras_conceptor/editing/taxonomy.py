@@ -9,7 +9,7 @@ import numpy as np
 from keras_conceptor import _checks
 from keras_conceptor.editing import class_map, duplicate
 from keras_conceptor.editing.class_map import Head
-from keras_conceptor.editing.classes import are_labels, require_room
+from keras_conceptor.editing.classes import are_labels, require_last, require_room
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.protection import class_names, paths
 from keras_conceptor.protection.outputs import losses_of
@@ -42,10 +42,11 @@ def add_classes(
     Args:
         model: A protected model that ends in a Dense layer, convolution or `RidgeHead`, with or
             without a softmax or sigmoid. The layer may have LoRA, and its outputs may be scaled
-            by one number, as in a cosine classifier.
+            by one number, as in a cosine classifier. A detector may pack its classes behind other
+            channels, and have anchors.
         count: The names of the new classes, or how many there are. If the old ones had no
             names, their numbers become their names.
-        output: Which of several outputs, by name or number.
+        output: Which of several outputs, by name or number. A detector's is found by itself.
         old_labelled: Under sigmoids, or with a label for each position, an old class that the
             update's data never marks counts as not annotated. `True` says that it is really absent.
 
@@ -89,6 +90,8 @@ def with_more(
         )
     if head.names and not added:
         raise ValueError(f"The classes have names, so give `add_classes` {count} more names.")
+    for loss in losses_of(head.protection, 0)[head.index :][:1]:
+        require_last(layer, loss, head.width)
     require_room(layer, count)
     names += class_names.checked(added, "count", names) if added else []
     change = f"added {_listed(added) or f'{count:,} classes'}"
@@ -237,6 +240,10 @@ def _settled_head(model: keras.Model, output: Output) -> Head:
         raise RuntimeError(
             "A task is open, so the memory does not describe the model as it is. Call "
             "`model.consolidate(x, y)` first, or `rollback(model)`."
+        )
+    if head.anchors:
+        raise ValueError(
+            f"Layer '{head.layer.name}' has anchors, so classes can only be added to it."
         )
     loss = next(iter(losses_of(head.protection, 0)[head.index :]), None)
     is_ridge, path = isinstance(head.layer, RidgeHead), paths.follow(model, head.layer)

@@ -27,6 +27,15 @@ def each(function: Callable[..., Any], *trees: Any) -> Any:
     return keras.tree.map_structure(lambda *x: None if x[0] is None else function(*x), *trees)
 
 
+def as_tensor(array: np.ndarray) -> Any:
+    """Texts stay as they are."""
+    return (
+        array
+        if getattr(array, "dtype", None) is np.dtype(object)
+        else keras.ops.convert_to_tensor(array)
+    )
+
+
 def arrays(tree: Any) -> list[np.ndarray]:
     return [leaf for leaf in keras.tree.flatten(tree) if leaf is not None]
 

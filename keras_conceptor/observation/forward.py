@@ -16,7 +16,7 @@ from keras_conceptor.adapters import wrappers
 from keras_conceptor.backend import internals
 from keras_conceptor.backend.interception import all_of, intercept
 from keras_conceptor.backend.internals import Tensor
-from keras_conceptor.observation import batches, language, losses, sizes
+from keras_conceptor.observation import batches, language, losses, sizes, stable
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.state.output_loss import OutputLoss
@@ -69,12 +69,14 @@ class Answers:
     Attributes:
         masks: For each output, which positions are not padding; `None` if all count.
         states: What `carried_variables` hold after each batch.
+        held: By name, the outputs of the stable layers.
     """
 
     outputs: Any
     logits: list[np.ndarray | None]
     masks: list[np.ndarray | None]
     states: Sequence[np.ndarray] = ()
+    held: Mapping[str, np.ndarray] = dataclasses.field(default_factory=dict)
 
     @property
     def mask(self) -> np.ndarray | None:
@@ -87,7 +89,7 @@ class Answers:
         values, logits = keras.tree.flatten(self.outputs)[index], self.logits[index]
         values = (logits if loss.squashed and logits is not None else values).astype(np.float32)
         if loss.squashed and logits is None:
-            rest = np.log(np.maximum(1 - values, 1e-30)) if loss.family == "sigmoid" else 0.0
+            rest = np.log(np.maximum(1 - values, 1e-30)) if loss.family != "softmax" else 0.0
             values = np.log(np.maximum(values, 1e-30)) - rest
         return values[:, None] if values.ndim == 1 else np.moveaxis(values, loss.axis, -1)
 
@@ -112,7 +114,8 @@ class Answers:
         """Real numbers keep the spread that they had `earlier`, unless `spreads` gives one."""
         spreads = spreads or [x.spread if x.family == "other" else None for x in earlier]
         squashed = [each is not None for each in self.logits]
-        by_output = losses.read(model, self.outputs, squashed, spreads or [None] * len(squashed))
+        spreads = spreads or [None] * len(squashed)
+        by_output = losses.read(model, self.outputs, squashed, spreads, earlier)
         shapes = [each.shape[1:] for each in batches.arrays(self.outputs)]
         if language.predicts_words(model, shapes) and by_output[0].family == "softmax":
             by_output[0] = dataclasses.replace(by_output[0], of_words=by_output[0].axis == -1)
@@ -138,11 +141,12 @@ def answers(
 
     def run(x: Any) -> Any:
         pairs = zip(protection.heads, heads, strict=False)
-        with all_of([intercept(layer, "call", head(matrix)) for layer, matrix in pairs]):
+        stand_ins = [intercept(layer, "call", head(matrix)) for layer, matrix in pairs]
+        with all_of(stand_ins), stable.noting(protection) as held:
             outputs = protection.model(x, training=False)
         flat = keras.tree.flatten(outputs)
         logits, masks = (list(map(x, flat)) for x in (internals.logits_of, internals.mask_of))
-        return outputs, logits, masks, [x.value for x in carried_variables(protection.model)]
+        return outputs, logits, masks, [x.value for x in carried_variables(protection.model)], held
 
     # A head is a constant of the trace. The old one and the new one each keep their own.
     name = f"answers {bool(heads)} {bool(heads) and changes is not None}"

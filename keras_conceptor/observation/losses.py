@@ -16,6 +16,7 @@ from keras_conceptor.protection import structure
 from keras_conceptor.state.output_loss import PROBE_DISTANCE, OutputLoss
 
 _ROWS = 4
+_LIBRARIES = ("keras", "keras_conceptor")
 # Sequences with more outputs than this are read from their first few positions.
 _MAX_FLOATS, _POSITIONS = 2**18, 2
 
@@ -56,15 +57,21 @@ def has_stock_loss(model: keras.Model) -> bool:
     """Whether all of it is Keras's own, so that labels are known to mean what they usually do."""
     compiled = [x for x in keras.tree.flatten(internals.compile_arguments(model).get("loss")) if x]
     modules = ["keras." if isinstance(x, str) else getattr(x, "__module__", "") for x in compiled]
-    return (
-        bool(modules) and all(x.startswith("keras.") for x in modules) and not has_own_step(model)
-    )
+    is_own = has_own_step(model) or has_own_loss(model)
+    return bool(modules) and all(x.startswith("keras.") for x in modules) and not is_own
 
 
 def read(
-    model: keras.Model, outputs: Any, squashed: list[bool], spreads: Sequence[float | None]
+    model: keras.Model,
+    outputs: Any,
+    squashed: list[bool],
+    spreads: Sequence[float | None],
+    earlier: Sequence[OutputLoss] = (),
 ) -> list[OutputLoss]:
-    """The loss on each output, given a sample of them. With no loss they are features to keep."""
+    """The loss on each output, given a sample of them. With no loss they are features to keep.
+
+    What was measured `earlier` stands, unless a stock loss that needs no measuring has replaced it.
+    """
     arguments = internals.compile_arguments(model)
     compiled, weights = (
         per_output(model, arguments.get(k), outputs) for k in ("loss", "loss_weights")
@@ -79,8 +86,14 @@ def read(
         each = _read_shortened(loss, y, is_squashed) or _read_one(
             loss, y.astype(np.float32), is_squashed, spread
         )
-        factor = each.factor * (1.0 if weight is None else float(weight))
-        by_output.append(dataclasses.replace(each, factor=factor))
+        known = earlier[len(by_output)] if earlier else each
+        if known.is_measured and (each.is_guess or not has_stock_loss(model)):
+            each = known
+        weight = 1.0 if weight is None else float(weight)
+        factor = each.factor * weight / (each.loss_weight or 1)
+        by_output.append(
+            dataclasses.replace(each, factor=factor, loss_weight=weight, presence=known.presence)
+        )
     return by_output
 
 
@@ -88,6 +101,12 @@ def has_own_step(model: keras.Model) -> bool:
     """Whether the model may minimize something other than its compiled loss."""
     own = (x for x in type(model).__mro__ if not x.__module__.startswith("keras"))
     return any({"train_step", "compute_loss"} & vars(each).keys() for each in own)
+
+
+def has_own_loss(model: keras.Model) -> bool:
+    """Whether `compute_loss` is not Keras's, so that it may read the inputs and the weights."""
+    own = (x for x in type(model).__mro__ if x.__module__.split(".")[0] not in _LIBRARIES)
+    return any({"compute_loss", "compute_metrics"} & vars(each).keys() for each in own)
 
 
 def resolved(loss: Any, is_sparse: bool, known: OutputLoss) -> Any:
@@ -241,10 +260,12 @@ def _as_numbers(loss: Any, y: np.ndarray, spread: float) -> OutputLoss:
     step = distance * np.random.default_rng(0).choice([-1, 1], y.shape)
     low, middle, high = (_value(loss, y, y + move) for move in (-step, 0, step))
     if not (bend := low + high - 2 * middle) > 1e-5 * abs(middle) or not np.isfinite(bend):
-        return OutputLoss("other", 1 / spread**2, spread=spread)
+        return OutputLoss("other", 1 / spread**2, spread=spread, is_guess=True)
     summed = _is_summed(loss, y, y + step)
     curvature = bend / distance**2 / (_ROWS if summed else 1)
     growth = sum(_value(loss, y, y + move) for move in (-4 * step, 4 * step)) / bend
     is_distance = abs(middle) < 0.01 * bend and growth > 0
     power = float(np.clip(np.log(growth) / np.log(4), 1, 2).round(2)) if is_distance else 2.0
-    return OutputLoss("other", curvature, spread=spread, summed=summed, power=power)
+    return OutputLoss(
+        "other", curvature, spread=spread, summed=summed, power=power, is_guess=not is_distance
+    )

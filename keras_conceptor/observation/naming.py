@@ -182,7 +182,7 @@ def _rows(labels: Any) -> list[Any]:
 
 
 def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, _NESTED) and getattr(value, "ndim", 1):
+    if isinstance(value, _NESTED) and getattr(value, "ndim", 1) > 0:
         for each in value:
             yield from _leaves(each)
     else:

@@ -18,7 +18,7 @@ from keras_conceptor.backend import internals
 from keras_conceptor.backend.interception import all_of
 from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.layers import RidgeHead
-from keras_conceptor.observation import curvature, forward, heads, losses, sizes
+from keras_conceptor.observation import curvature, forward, heads, losses, sizes, stable
 from keras_conceptor.observation.batches import Batch, each
 from keras_conceptor.observation.trunk import Trunk
 from keras_conceptor.protection import structure
@@ -63,8 +63,18 @@ class Observer:
         self.weights = structure.variables_of(self.model)
         watched = {id(w) for site in structure.sites_of(self.model) for w in site.weights}
         self.watched = [index for index, w in enumerate(self.weights) if id(w) in watched]
-        kinds = [(x.family, x.squashed, x.axis, x.of_words) for x in output_losses]
-        key = (self.sites, self.watched, kinds, with_answers, protection.state.trunk)
+        self.held = stable.losses_of(protection, sum(x.scale for x in output_losses))
+        kinds = [
+            x if x.parts else (x.family, x.squashed, x.axis, x.of_words) for x in output_losses
+        ]
+        key = (
+            self.sites,
+            self.watched,
+            kinds,
+            list(self.held),
+            with_answers,
+            protection.state.trunk,
+        )
         self.function = forward.traced_once(
             protection, "observer", key, lambda: backend.differentiate_taps(self._run)
         )
@@ -112,7 +122,7 @@ class Observer:
         return Observation(uses, features, seen, unseen, answers, entries)
 
     def _weights(self, batch: Batch) -> list[np.ndarray]:
-        """For each output: its loss's factor, times the sample weights, and 0 where ignored."""
+        """By output and stable layer: the loss's factor times the weights, and 0 where ignored."""
         factors = []
         by_output = (
             losses.per_output(self.model, part, self.outputs) for part in (batch.weights, batch.y)
@@ -128,7 +138,7 @@ class Observer:
                 share = counted.mean() / weights.mean() if loss.of_words else counts.mean()
                 weights = counted / max(share, 1e-9)
             factors.append(loss.factor * weights)
-        return factors
+        return factors + [loss.factor * batch.row_weights for loss in self.held.values()]
 
     def _run(self, tap: Any, values: Any, x: Any, weights: Any, seed: Tensor, mock: Tensor) -> Any:
         scope = _Watching(list(zip(self.weights, values, strict=True)))
@@ -148,11 +158,15 @@ class Observer:
         entries: list[Tensor] = []
         if self.with_answers and (trunk := Trunk.of(self.protection)):
             managers.append(trunk.noting(entries))
-        with all_of(managers):
+        with all_of(managers), stable.noting(self.protection) as held:
             outputs = keras.tree.flatten(self.model(x, training=False))
 
         objective = ops.zeros((), "float32")
-        for index, (loss, output) in enumerate(zip(self.losses, outputs, strict=True)):
+        pairs = [
+            *zip(self.losses, outputs, strict=True),
+            *((x, held[k]) for k, x in self.held.items()),
+        ]
+        for index, (loss, output) in enumerate(pairs):
             if loss.family != "none":
                 objective += curvature.pull(loss, output, weights[index], seed + index, mock)
         inputs = dict(collections.ChainMap(*(x.inputs for x in recorders.values())))

@@ -18,6 +18,7 @@ from keras_conceptor import adapters, backend
 from keras_conceptor.backend import internals
 from keras_conceptor.layers import RidgeHead, TaskHeads
 from keras_conceptor.protection import outputs, paths, structure, vocabulary
+from keras_conceptor.protection.anchors import Anchored
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.state import guard
 from keras_conceptor.state.continual import Change
@@ -109,9 +110,16 @@ def like(
 def has_learned(layer: keras.Layer, entry: Change) -> bool:
     """Whether the classes of this change have left the weights with which they started."""
     old, new, weights = entry["old"], entry["new"], internals.own_weights(layer)
-    for place, start in _column_takes(layer, _index(np.arange(old), new), True, entry).items():
-        values = np.array(weights[place])[..., :new]
-        if not np.allclose(values, start(values[..., :old]), rtol=1e-5, atol=1e-7):
+    count = entry.get("anchors", 1)
+    for place, start in _column_takes(
+        layer, _index(np.arange(old // count), new // count), True, entry
+    ).items():
+        values = np.array(weights[place])
+        values = values.reshape(*values.shape[:-1], count, -1)
+        before, now = (
+            values[..., : x // count].reshape(*values.shape[:-2], -1) for x in (old, new)
+        )
+        if not np.allclose(now, start(before), rtol=1e-5, atol=1e-7):
             return True
     return False
 
@@ -136,6 +144,8 @@ def _apply(model: keras.Model, layer: keras.Layer, entry: Change, size: int) -> 
             _resize_table(model, layer, size, _copier([0], size_of(layer), size, slice(None)))
         elif isinstance(layer, HAS_VOCABULARY):
             _resize_vocabulary(model, layer, entry, size)
+        elif "anchors" in entry:
+            _resize_anchored(model, layer, entry, size)
         else:
             _resize_units(model, layer, entry, size)
 
@@ -160,21 +170,37 @@ def _resize_units(model: keras.Model, layer: keras.Layer, entry: Change, size: i
     paths.update_shapes(path.graph, {id(layer)})
 
 
+def _resize_anchored(model: keras.Model, layer: keras.Layer, entry: Change, size: int) -> None:
+    if (head := Anchored.of_layer(model, layer)) is None:
+        raise structure.other_layers(model)
+    old, width = size_of(layer) // head.count, size // head.count
+    setattr(layer, _size_name(layer), size)
+    _resize_weights(model, layer, _column_takes(layer, _index(np.arange(old), width), True, entry))
+    _resize_moments(layer, OUTPUT_SIDE, _index(np.tile(np.arange(old), head.count), width), False)
+    head.follow(model, width)
+
+
 def _column_takes(
     layer: keras.Layer, index: np.ndarray, is_output: bool, entry: Change
 ) -> dict[int, Take]:
     """For the weights with a column for each unit: the matrix, the bias and LoRA's second factor.
 
     A new class starts at the mean logit of the old ones, so that the winner stays. A new label
-    under a sigmoid starts off, and a hidden unit at 0.
+    under a sigmoid starts off, and a hidden unit at 0. With anchors, `index` is of one of them.
     """
     if entry.get("sigmoid"):
         matrix, bias = _taker(index, -1, None), _taker(index, -1, lambda a: _OFF)
     else:
-        mean = (lambda a: a.mean(-1, keepdims=True)) if is_output else None
+        first = entry.get("first_class", 0)
+        mean = (lambda a: a[..., first:].mean(-1, keepdims=True)) if is_output else None
         matrix = bias = _taker(index, -1, mean)
+
+    def by_anchor(take: Take) -> Take:
+        count = entry.get("anchors", 1)
+        return lambda a: np.concatenate(list(map(take, np.split(a, count, axis=-1))), axis=-1)
+
     return {
-        place: bias if weight is layer.bias else matrix
+        place: by_anchor(bias if weight is layer.bias else matrix)
         for place, weight in enumerate(internals.own_weights(layer))
         if place == 0 or weight is layer.bias or weight.name == "lora_kernel_b"
     }

@@ -13,7 +13,7 @@ from keras_conceptor.adapters.taps import noting_inputs
 from keras_conceptor.backend import internals
 from keras_conceptor.backend.interception import all_of
 from keras_conceptor.backend.internals import Tensor
-from keras_conceptor.observation import curvature, forward, heads
+from keras_conceptor.observation import curvature, forward, heads, stable
 from keras_conceptor.observation.trunk import Trunk
 from keras_conceptor.protection import freezing, structure
 from keras_conceptor.protection.outputs import last_layers, live, losses_of
@@ -30,11 +30,13 @@ class Scores:
         scores: Logits or real numbers. Under `TaskHeads` there are none: see `of_head`.
         inputs: Those of the output's last layer; `None` if it has no such layer.
         masks: Which positions are not padding; `None` if all count.
+        held: By name, the outputs of the stable layers.
     """
 
     scores: list[Tensor]
     inputs: list[Tensor]
     masks: list[Tensor]
+    held: dict[str, Tensor]
 
     @property
     def features(self) -> Tensor:
@@ -44,15 +46,15 @@ class Scores:
 def run(protection: Protection, entries: list[Tensor], training: bool = False) -> Scores:
     layers, seen = last_layers(protection), dict[int, Tensor]()
     noting = [noting_inputs(each, seen) for each in layers if each is not None]
-    with all_of([wrappers.in_view(protection.model), *noting]):
+    with all_of([wrappers.in_view(protection.model), *noting]), stable.noting(protection) as held:
         outputs = keras.tree.flatten(encoding.call(protection, entries, training))
     inputs = [ops.cast(seen[id(x)], "float32") if id(x) in seen else None for x in layers]
     if protection.heads:
-        return Scores([], inputs, [internals.mask_of(outputs[0])])
+        return Scores([], inputs, [internals.mask_of(outputs[0])], held)
     pairs = live(protection, list(zip(losses_of(protection, 0), outputs, strict=True)))
     masks = [internals.mask_of(output) for _, output in pairs]
     scores = [curvature.scores(*pair) for pair in pairs]
-    return Scores(scores, list(map(heads.by_position, inputs, scores)), masks)
+    return Scores(scores, list(map(heads.by_position, inputs, scores)), masks, held)
 
 
 def last_state(protection: Protection) -> dict[int, Tensor]:

@@ -11,7 +11,9 @@ def memory_of(protection: Protection) -> ReplayMemory:
     """Without what describes the features of a trunk that is no longer frozen."""
     memory = protection.state.replay
     if protection.state.trunk and not Trunk.of(protection):
-        return memory.replace(codes=[], components=[], bounds=None, kept=None)
+        return memory.replace(
+            codes=[], components=[], bounds=None, kept=None, objects=[], layout=None
+        )
     return memory
 
 

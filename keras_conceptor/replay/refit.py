@@ -110,6 +110,8 @@ def _size(head: heads.Head, loss: OutputLoss, new: NewRows, matrix: np.ndarray) 
     scores = backend.to_device(head.scores(new.features[:64], matrix))
     outputs = ops.convert_to_numpy(terms.as_output(loss, scores, 2))
     factor = losses.size_on_rows(new.loss, loss, new.labels[:64], outputs)
+    if factor and loss.is_measured:
+        return loss.scale / loss.loss_weight
     return factor and factor * loss.scale / loss.factor
 
 

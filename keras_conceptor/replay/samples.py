@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_conceptor.algebra.mixtures import Examples
 from keras_conceptor.backend.internals import Tensor
-from keras_conceptor.observation import curvature, forward
+from keras_conceptor.observation import curvature, forward, stable
 from keras_conceptor.protection import structure
 from keras_conceptor.protection.outputs import live, losses_of, old_widths
 from keras_conceptor.protection.protection import Protection
@@ -19,8 +19,9 @@ from keras_conceptor.state.output_loss import OutputLoss
 from keras_conceptor.state.replay_memory import SPREAD, ReplayMemory
 
 #: Under one softmax, the share of a target that is the sample's label. The rest is the old
-#: model's answer, whose errors would add up over many updates.
-LABEL_SHARE = 0.5
+#: model's answer, whose errors would add up over many updates. At a half, each update sharpens the
+#: last layer, until ordinary months do harm.
+LABEL_SHARE = 0.25
 # The rows and the numbers of one block, and the blocks of a bank, which is prepared ahead.
 _BLOCK_ROWS, _BLOCK_FLOATS, _BLOCKS = 1024, 2**21, 16
 # A bank of this many rows comes round again. A smaller one is followed by a new one.
@@ -86,12 +87,14 @@ class SharedHead:
     def __init__(self, protection: Protection) -> None:
         self.losses = live(protection, losses_of(protection, 0))
         self.old_widths = old_widths(protection)
-        self.key = ("shared", tuple(self.losses))
+        self.held = stable.losses_of(protection)
+        self.key = ("shared", tuple(self.losses), tuple(self.held.items()))
         self.finished_heads = ()
 
     def targets(self, block: SampleBlock) -> list[np.ndarray]:
         labels = [block.marks[:, 1], *[None] * len(self.losses)]
-        return list(map(targets_of, self.losses, block.old.scores, self.old_widths, labels))
+        held = [each for _, each in sorted(block.old.held.items())]
+        return [*map(targets_of, self.losses, block.old.scores, self.old_widths, labels), *held]
 
     def loss(self, now: answers.Scores, replayed: Replayed, extras: Extras) -> Tensor:
         total, scale, outputs = 0.0, sum(loss.scale for loss in self.losses), extras.outputs
@@ -100,6 +103,9 @@ class SharedHead:
             loss = dataclasses.replace(loss, power=outputs[index].power)
             divergence = terms.divergence(loss, scores, replayed.targets[index], among)
             total += loss.scale / scale * terms.mean(divergence, now.masks[index])
+        for name, old in zip(sorted(now.held), replayed.targets[len(self.losses) :], strict=True):
+            loss = self.held[name]
+            total += loss.scale * ops.mean(terms.divergence(loss, now.held[name], old))
         return total
 
 
@@ -205,6 +211,12 @@ def targets_of(
     loss: OutputLoss, scores: np.ndarray, old_width: int, labels: np.ndarray | None
 ) -> np.ndarray:
     """From the old model's scores on old inputs, which belong to no new class."""
+    if loss.parts:
+        by_part = [
+            targets_of(part, scores[..., channels], old_width - channels.start, None)
+            for channels, part, _ in loss.split(scores.shape[-1])
+        ]
+        return np.concatenate(by_part, axis=-1)
     if not loss.of_classes:
         return scores
     scores = np.where(np.arange(scores.shape[-1]) < old_width, scores, np.float32(-1e4))

@@ -1,9 +1,12 @@
 """The terms of an update's loss, on tensors. The step and the refit share them."""
 
+from collections.abc import Callable
+
 import keras
 from keras import ops
 
 from keras_conceptor.backend.internals import Tensor
+from keras_conceptor.observation import curvature
 from keras_conceptor.replay.extras import OldAnswers, UnmarkedClasses
 from keras_conceptor.state.output_loss import PROBE_DISTANCE, OutputLoss
 
@@ -21,6 +24,8 @@ def divergence(loss: OutputLoss, scores: Tensor, targets: Tensor, among: Tensor 
         targets: Probabilities, or real numbers.
         among: What each class counts. Under a softmax it is 0 or 1.
     """
+    if loss.parts:
+        return _of_parts(divergence, loss, scores, targets, among)
     cost, least = error(loss, scores, targets, among), _entropy_part(targets)
     if loss.family == "softmax":
         return cost + ops.sum(least, axis=-1)
@@ -31,6 +36,8 @@ def divergence(loss: OutputLoss, scores: Tensor, targets: Tensor, among: Tensor 
 
 def error(loss: OutputLoss, scores: Tensor, targets: Tensor, among: Tensor) -> Tensor:
     """The `divergence` plus the entropy of the targets, which is quicker and has its gradient."""
+    if loss.parts:
+        return _of_parts(error, loss, scores, targets, among)
     if loss.family == "softmax":
         return -ops.sum(targets * ops.log_softmax(ops.where(among > 0, scores, -1e4)), axis=-1)
     if loss.family == "sigmoid":
@@ -92,6 +99,16 @@ def as_output(loss: OutputLoss, scores: Tensor, rank: int) -> Tensor:
         if is_softmax
         else keras.activations.sigmoid(scores)
     )
+
+
+def _of_parts(
+    cost: Callable[..., Tensor], loss: OutputLoss, scores: Tensor, targets: Tensor, among: Tensor
+) -> Tensor:
+    total, among = 0.0, ops.ones_like(scores) * among
+    for channels, part, is_gated in loss.split(scores.shape[-1]):
+        own = cost(part, *(each[..., channels] for each in (scores, targets, among)))
+        total += part.factor * own * (curvature.gate_of(loss, targets)[..., 0] if is_gated else 1.0)
+    return total
 
 
 def _mean_among(values: Tensor, among: Tensor) -> Tensor:

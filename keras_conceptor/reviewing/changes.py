@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from scipy import special
+from scipy.spatial import distance
 
 from keras_conceptor.reviewing.comparing import Name, Pair
 
@@ -28,6 +29,9 @@ FALSE_ALARM = 0.025
 #: Samples lie nearer to ties than real inputs, and the rows that a model was trained on lie farther
 #: from them. So samples are weighted by this power of the ratio of the two, in bins of logits.
 CALIBRATION_POWER, _MARGIN_BINS = 0.5, np.array([0.5, 1, 2, 3, 4.5, 6, 8, 11])
+#: A neighbour is far if its squared distance passes the best one's by this share of the usual one.
+ASTRAY = 0.1
+_INDEXED = 1024
 
 
 def errors_allowed(tests: int = 1) -> float:
@@ -99,6 +103,8 @@ class ChangeCounts:
         #: The outputs whose classes are words or pixels, which count as one: see `pool`.
         self.pooled: set[Name] = set()
         self._class_names: dict[Name, Sequence[str]] = {}
+        #: For vectors that an index may hold: the queries that would go astray in it, and all.
+        self.queries: dict[Name, np.ndarray] = {}
         # By bin of the old margin: the weight of what changed, and of all.
         self._shares: dict[Any, Any] = collections.defaultdict(float)
         for pairs in chunks:
@@ -113,6 +119,8 @@ class ChangeCounts:
             self._class_names[pair.name] = pair.class_names
             if pair.kind == "numbers":
                 self._add_numbers(pair)
+                if pair.is_indexed:
+                    self.queries[pair.name] = self.queries.get(pair.name, 0) + _astray(pair)
             elif pair.by_position:
                 self._shares[place] += _binned(self._add_classes(pair), pair.weight, pair.margins)
             else:
@@ -230,6 +238,17 @@ class ChangeCounts:
         else:
             each["to new"] += np.sum((worth * lost)[is_new], axis=0)
         return (lost | gained).any(axis=1)
+
+
+def _astray(pair: Pair) -> np.ndarray:
+    """How many new vectors find an old neighbour that was far from them, and of how many."""
+    old, new = (each[:_INDEXED].astype(np.float64) for each in (pair.before, pair.after))
+    before, after = (distance.cdist(each, old, "sqeuclidean") for each in (old, new))
+    usual, rows = before.mean(), np.arange(len(old))
+    before[rows, rows] = after[rows, rows] = np.finfo("f").max
+    return np.array(
+        [np.sum(before[rows, after.argmin(1)] - before.min(1) > ASTRAY * usual), len(old)]
+    )
 
 
 def _binned(changed: Any, weight: np.ndarray, margins: Any) -> np.ndarray:

@@ -1,21 +1,23 @@
 """A model's answers at the last `consolidate` and now, side by side, in chunks of bounded size."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
 import numpy as np
+from scipy import special
 
 from keras_conceptor.algebra.mixtures import Examples
 from keras_conceptor.backend import internals
-from keras_conceptor.observation import batches, forward, losses
+from keras_conceptor.observation import batches, forward, losses, stable
 from keras_conceptor.observation.batches import Batch, Source
 from keras_conceptor.observation.labels import Labels
 from keras_conceptor.protection import class_names, structure
 from keras_conceptor.protection.outputs import losses_of, old_widths
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay import answers, encoding
+from keras_conceptor.replay.detectors import Detector
 from keras_conceptor.state.output_loss import OutputLoss
 from keras_conceptor.state.replay_memory import ReplayMemory
 
@@ -42,6 +44,7 @@ class Pair:
         weight: How much each row counts in a share of all examples.
         truth: The labels, in the same form, if there are any.
         spread, noise: As in `OutputLoss`.
+        is_indexed: Whether the rows are vectors that an index may hold.
     """
 
     name: Name
@@ -56,6 +59,7 @@ class Pair:
     truth: np.ndarray | None = None
     noise: float = 0.0
     class_names: Sequence[str] = ()
+    is_indexed: bool = False
 
     @property
     def margins(self) -> np.ndarray:
@@ -86,6 +90,7 @@ class Compared:
         batch: Its labels have a column for each class, also for one that came after them.
         masks: For each output, which positions are not padding.
         labels: For each of the pairs, as they were given.
+        unlabelled: Pairs for what has no labels of its own: stable layers, and a detector's boxes.
     """
 
     batch: Batch
@@ -93,6 +98,7 @@ class Compared:
     masks: list[np.ndarray | None]
     pairs: list[Pair]
     labels: list[np.ndarray | None]
+    unlabelled: list[Pair]
 
     @property
     def lengths(self) -> np.ndarray:
@@ -141,6 +147,7 @@ def pair_of(
         loss.spread,
         truth,
         loss.noise,
+        is_indexed=loss.is_embedding,
     )
 
 
@@ -245,14 +252,14 @@ def _compared(
     model = protection.model
     labels, weights = (losses.per_output(model, x, new.outputs) for x in batch.parts[1:])
     then, now = (keras.tree.flatten(each.outputs) for each in (old or new, new))
-    pairs, wider = [], {}
+    pairs, wider, scores = [], {}, []
     for place, (index, name) in enumerate(names_of(model, output_losses).items()):
         loss, y = output_losses[index], labels[index]
         after = new.scores(index, loss)
         before = after[..., :0] if old is None else old.scores(index, loss)
         if widths and (widths[place] or after.shape[-1]) < after.shape[-1]:
             wider[id(y)] = widened(y, loss, widths[place], after.shape)
-            if loss.of_classes:
+            if loss.of_classes or loss.packs_classes:
                 before = before[..., : widths[place]]
                 then[index] = _without_new_classes(loss, then[index], widths[place])
             if loss.family == "sigmoid" and wider[id(y)] is not y:  # Nobody has marked those.
@@ -261,10 +268,59 @@ def _compared(
         read, masks = labels_of(model, loss, y, after.shape), (new.masks[index], weights[index])
         pairs.append(pair_of(name, loss, before, after, masks, read))
         pairs[-1].class_names = classes_of(protection, index)
+        scores.append((before, after))
+    pairs, more = _of_objects(protection, pairs, scores, None) if widths else (pairs, [])
+    more += _of_stable(protection, (old or new).held, new.held)
     batch = Batch(batch.x, batches.each(lambda y: wider.get(id(y), y), batch.y), batch.weights)
     then, now = (keras.tree.pack_sequence_as(new.outputs, each) for each in (then, now))
     given = [labels[index] for index in names_of(model, output_losses)]
-    return Compared(batch, (then, now), new.masks, pairs, given)
+    return Compared(batch, (then, now), new.masks, pairs, given, more)
+
+
+def _of_objects(
+    protection: Protection,
+    pairs: list[Pair],
+    scores: list[tuple[np.ndarray, np.ndarray]],
+    weight: np.ndarray | None,
+) -> tuple[list[Pair], list[Pair]]:
+    """A detector's answers are the objects that it finds. Its numbers count only where those are.
+
+    Returns a pair for each output, and further ones for the numbers that are packed with classes.
+    """
+    if (detector := Detector.of(losses_of(protection, 0))) is None:
+        return pairs, []
+    old, new = (detector.detections(each) for each in zip(*scores, strict=True))
+    pairs, more, is_object = list(pairs), [], old.max(axis=-1) > 0.5
+    for index, (loss, (before, after)) in enumerate(zip(detector.losses, scores, strict=True)):
+        name, columns = pairs[index].name, np.arange(before.shape[-1])
+        if loss.packs_classes:
+            own = (columns[x] for x, part, _ in loss.split(len(columns)) if not part.of_classes)
+            columns = np.concatenate([columns[:0], *own])
+        if index == detector.output and (loss.parts or pairs[index].truth is None):
+            was, now = (special.logit(each.clip(1e-6, 1 - 1e-6)) for each in (old, new))
+            names = pairs[index].class_names[detector.first :]
+            pairs[index] = replace(
+                pair_of(name, OutputLoss("sigmoid"), was, now, weight=weight), class_names=names
+            )
+        if not loss.of_classes and len(columns) and before.shape[:-1] == is_object.shape:
+            before, after = before[..., columns], after[..., columns]
+            # Nothing tells how exact boxes were, so they get the limit of the noisiest labels.
+            loss = OutputLoss(
+                "other",
+                spread=losses.spread_of(before[is_object]) if is_object.any() else 1,
+                noise=np.inf,
+            )
+            boxes = pair_of(name, loss, before, after, [is_object], weight=weight)
+            more += [boxes] * (index == detector.output)
+            pairs[index] = pairs[index] if index == detector.output else boxes
+    return pairs, more
+
+
+def _of_stable(
+    protection: Protection, old: Mapping[str, np.ndarray], new: Mapping[str, np.ndarray]
+) -> list[Pair]:
+    by_name = {k: replace(x, is_embedding=True) for k, x in stable.losses_of(protection).items()}
+    return [pair_of(name, by_name[name], old[name], new[name]) for name in new]
 
 
 def _without_new_classes(loss: OutputLoss, output: np.ndarray, width: int) -> np.ndarray:
@@ -295,14 +351,20 @@ def on_examples(
         before, after = (answers.find(protection, entries, last) for last in (True, False))
         for head in np.unique(heads[part]).tolist():
             old, new = (answers.of_head(protection, x, head, x is before) for x in (before, after))
-            rows, pairs = heads[part] == head, []
+            rows, pairs, scores = heads[part] == head, [], []
             for place, ((loss, first), (_, second)) in enumerate(zip(old, new, strict=True)):
-                first = first[rows][..., : widths[place] if loss.of_classes else None]
+                first = first[rows][
+                    ..., : widths[place] if loss.of_classes or loss.packs_classes else None
+                ]
+                scores.append((first, second[rows]))
                 mask = batches.each(lambda each, rows=rows: each[rows], after.masks[place])
                 name = head if protection.heads else names[place]
                 weight = weights[part][rows]
                 pairs.append(pair_of(name, loss, first, second[rows], [mask], weight=weight))
                 pairs[-1].class_names = () if protection.heads else classes[place]
+            if not protection.heads:
+                pairs = sum(_of_objects(protection, pairs, scores, weights[part]), [])
+                pairs += _of_stable(protection, before.held, after.held)
             yield pairs
 
 

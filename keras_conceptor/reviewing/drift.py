@@ -88,7 +88,7 @@ def drift(model: keras.Model, x: Any = None) -> DriftReport:
         inputs = (Batch(each.x, None, each.weights) for each in comparing.read(model, Batch(x)))
         task = comparing.old_task(protection)
         tally = changes.ChangeCounts(
-            x.pairs for x in comparing.on_batches(protection, inputs, task)
+            x.pairs + x.unlabelled for x in comparing.on_batches(protection, inputs, task)
         )
         if not (tally.classes or tally.numbers):
             raise ValueError("`drift` received no examples in `x`.")

@@ -93,7 +93,7 @@ class Evidence:
         pairs = [x if is_wanted.all() else x.of_examples(is_wanted) for x in compared.pairs]
         self.rows += int(is_wanted.sum())
         self.card.add(pairs)
-        self.changes.add(pairs)
+        self.changes.add(pairs + [x.of_examples(is_wanted) for x in compared.unlabelled])
         self.metered.add(compared, is_wanted)
 
     def _note_labels(self, compared: Compared) -> None:

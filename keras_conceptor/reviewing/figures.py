@@ -57,6 +57,8 @@ class Side:
         metrics: By name, the loss and each metric, if there are labels.
         by_slice: The same figures for the rows of each slice.
         rows: The number of real examples behind the figures.
+        index_can_stay: Of the old side of embeddings and stable layers: whether old vectors still
+            serve new queries. `None` for other models.
     """
 
     basis: str
@@ -68,3 +70,4 @@ class Side:
     metrics: dict[str, Metric] = field(default_factory=dict)
     by_slice: dict[Any, Side] = field(default_factory=dict)
     rows: int = 0
+    index_can_stay: bool | None = None

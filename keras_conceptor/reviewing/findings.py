@@ -74,12 +74,11 @@ def is_learned(loss: Reading, telling_rows: int) -> bool | None:
     """Whether the answers suit their own labels better than others; `None` if it cannot be told."""
     lead, error = loss.difference("after by chance", "after")
     least = LEAST_SKILL * abs(loss["after"])
-    if (
-        lead > error * (1.65 if lead > least / 2 else 3) + least / 1e4
-    ):  # A slight lead must be sure.
+    leads = lead > 1.65 * error + least / 1e4
+    if leads and (lead > least / 2 or lead > 3 * error):  # A slight lead must be sure.
         return True
     least = max(least, LEAST_EFFECT * error * math.sqrt(telling_rows))
-    return None if lead + errors_allowed() * error > least else False
+    return None if leads or lead + errors_allowed() * error > least else False
 
 
 def allowed_change(is_loss: bool, value: float, lead: float, leeway: float) -> float:

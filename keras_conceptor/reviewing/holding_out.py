@@ -183,7 +183,9 @@ def _strata(y: Any, rows: int) -> np.ndarray:
     labels = labels.reshape(rows, -1)
     if labels.shape[1] > 1 and labels.min() >= 0 and labels.max() <= 1:
         return np.argmax(labels / np.maximum(labels.sum(axis=0, dtype="float32"), 1), axis=1)
-    return labels.max(axis=1).astype(np.float64)
+    highest = labels.max(axis=1).astype(np.float64)
+    # Fractions are one stratum. Each alone would be spared, and only rows of zeros held out.
+    return np.where(highest % 1 == 0, highest, 0.5)
 
 
 def _as_array(part: Any) -> Any:

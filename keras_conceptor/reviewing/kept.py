@@ -3,7 +3,9 @@
 import dataclasses
 
 from keras_conceptor.observation import losses
+from keras_conceptor.protection.outputs import losses_of
 from keras_conceptor.protection.protection import Protection
+from keras_conceptor.replay.detectors import Detector
 from keras_conceptor.replay.memory import memory_of
 from keras_conceptor.reviewing import changes, estimating, scoring
 from keras_conceptor.reviewing.changes import ChangeCounts, Harm
@@ -17,6 +19,8 @@ from keras_conceptor.reviewing.findings import (
     fall_of,
 )
 
+#: An index can stay while no more than this share of old queries goes astray in it.
+INDEX_LIMIT = 0.05
 _GIVE_OLD = "Give some old rows with their labels as `old=(x, y)` to measure it."
 
 
@@ -42,6 +46,8 @@ def measured(
         findings += [Finding(text, "note" if where else "unknown")] * is_told
     elif not (is_judged or where):
         findings += _unjudged(evidence) + _unsure_of_cost(tally, new, leeway)
+    index_can_stay, of_index = _of_index(evidence.meter.protection, tally, leeway)
+    findings += [] if where else of_index
     by_slice, of_slices = {}, {}
     for key, each in evidence.slices.items():
         by_slice[key], of_slices[key] = measured(each, new, leeway, key, len(evidence.slices) + 1)
@@ -51,7 +57,12 @@ def measured(
     elif hit:
         findings.append(Finding(f"These slices are past their limits: {', '.join(hit)}.", "clue"))
     metrics = {each.name: each.metric for each in falls}
-    side = dataclasses.replace(evidence.side("old examples"), metrics=metrics, by_slice=by_slice)
+    side = dataclasses.replace(
+        evidence.side("old examples"),
+        metrics=metrics,
+        by_slice=by_slice,
+        index_can_stay=index_can_stay,
+    )
     return side, findings
 
 
@@ -75,7 +86,31 @@ def estimated(
         findings.append(Finding(text, "unknown"))
     else:
         findings += _unsure_of_cost(estimate.tally, new, leeway)
-    return scoring.unlabelled_side(estimate.tally, basis, True), estimate.changed, findings
+    index_can_stay, of_index = _of_index(protection, estimate.tally, leeway)
+    side = scoring.unlabelled_side(estimate.tally, basis, True)
+    return (
+        dataclasses.replace(side, index_can_stay=index_can_stay),
+        estimate.changed,
+        findings + of_index,
+    )
+
+
+def _of_index(
+    protection: Protection, tally: ChangeCounts, leeway: float
+) -> tuple[bool | None, list[Finding]]:
+    """An index that must be rebuilt is a fault only if the user has named its layer as stable."""
+    findings, shares = [], {name: float(x[0] / x[1]) for name, x in tally.queries.items()}
+    for name, share in shares.items():
+        source = changes.describe(changes.key_of(name, None))
+        advice = "can stay" if share <= INDEX_LIMIT else "must be rebuilt"
+        text = (
+            f"An index of old vectors from {source} {advice}: "
+            f"{share:.1%} of old queries would find a clearly different neighbour in it."
+        )
+        is_fault = name in protection.state.stable and share > INDEX_LIMIT + leeway
+        text += " Give `update` a higher `gamma`, or lower the learning rate." * is_fault
+        findings.append(Finding(text, "fault" if is_fault else "note"))
+    return max(shares.values()) <= INDEX_LIMIT if shares else None, findings
 
 
 def _where(name: object, tests: int) -> str:
@@ -112,14 +147,17 @@ def _unjudged(old: Evidence) -> list[Finding]:
 
 
 def _unsure_of_cost(tally: ChangeCounts, new: Evidence, leeway: float) -> list[Finding]:
-    """A loss of the user's own may hang on small changes of real numbers, as a detector's does.
+    """A loss of the user's own may hang on small changes of real numbers.
 
     The new rows show what a change is worth to it. It is taken to be worth as much on old ones.
     """
-    if losses.has_stock_loss(new.meter.model) or not new.readings:
+    is_detector = Detector.of(losses_of(new.meter.protection, 0))  # Its objects are compared.
+    if losses.has_stock_loss(new.meter.model) or is_detector or not new.readings:
         return []
     findings, on_new = [], new.changes.moved()
     for name, moved in tally.moved().items():
+        if name in tally.queries:  # The index tells what its change is worth.
+            continue
         loss = new.loss_of(name)
         gain = abs(loss.difference("after", "before")[0])
         if gain * moved > on_new.get(name, 0) * allowed_change(True, loss["after"], gain, leeway):

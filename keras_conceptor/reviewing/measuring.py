@@ -58,11 +58,7 @@ class Meter:
     def __init__(self, protection: Protection) -> None:
         self.protection, self.model = protection, protection.model
         #: Whether the loss may read the inputs and the weights.
-        self.is_own = any(
-            {"compute_loss", "compute_metrics"} & vars(each).keys()
-            for each in type(self.model).__mro__
-            if each.__module__.split(".")[0] not in ("keras", "keras_conceptor")
-        )
+        self.is_own = losses.has_own_loss(self.model)
         self.words = next((x for x in losses_of(protection, 0)[:1] if x.of_words), None)
         self.own: list[keras.Metric] = [keras.metrics.Mean(name="loss")]
         if self.words:
@@ -82,7 +78,7 @@ class Meter:
         if not internals.has_built_metrics(self.model):
             with backend.variable_scope(self.model), keras.StatelessScope():
                 self._update(
-                    *batches.each(_as_tensor, _arguments(rows[:_FEWEST], rows[:_FEWEST], 1))
+                    *batches.each(batches.as_tensor, _arguments(rows[:_FEWEST], rows[:_FEWEST], 1))
                 )
         self.metrics = [*self.own, *self.model.metrics]
         self.variables = list({id(x): x for y in self.metrics for x in y.variables}.values())
@@ -240,7 +236,3 @@ class Readings:
 
 def _arguments(rows: Batch, answered: Batch, is_after: int) -> tuple[Any, ...]:
     return rows.x[0], rows.y, rows.weights, answered.x[1 + is_after], rows.x[3]
-
-
-def _as_tensor(array: np.ndarray) -> Tensor:
-    return array if array.dtype == object else ops.convert_to_tensor(array)

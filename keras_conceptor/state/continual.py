@@ -22,7 +22,7 @@ _KEYS = {
     "curvature_scale": "strength",
     "last_selected": "selected",
     **{name: name for name in ("inputs", "outputs", "growth", "settled", "trunk", "tally")},
-    "class_names": "class_names",
+    **{name: name for name in ("class_names", "stable")},
 }
 
 
@@ -33,6 +33,8 @@ class Change(TypedDict):
         layer: Its place among the layers that can change.
         sources: For each class the earlier ones that it is made of, unless it only gains some.
         named: Of a gain of classes that have names, their key in `ContinualState.class_names`.
+        anchors: How many times the layer has each class, if it is a head with anchors.
+        first_class: The place of that among the channels of a packed output.
     """
 
     layer: int
@@ -40,6 +42,8 @@ class Change(TypedDict):
     new: int
     sources: NotRequired[list[list[int]]]
     named: NotRequired[str]
+    anchors: NotRequired[int]
+    first_class: NotRequired[int]
     sigmoid: NotRequired[bool]
     old_labelled: NotRequired[bool]
     words: NotRequired[list[str | int]]
@@ -68,6 +72,7 @@ class ContinualState:
         history: The stamp, the task and the present weight of each `consolidate`.
         class_names: By the name of an output, or under "" for a model's only one.
         entries: What `keras_conceptor.history` shows.
+        stable: By name, the layers whose outputs are held, with their spread; 0 if not known.
     """
 
     progress: Progress = Progress()
@@ -88,6 +93,7 @@ class ContinualState:
     history: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros((0, 3)))
     class_names: Mapping[str, list[str]] = dataclasses.field(default_factory=dict)
     entries: list[Entry] = dataclasses.field(default_factory=list)
+    stable: Mapping[str, float] = dataclasses.field(default_factory=dict)
 
     @property
     def unsettled(self) -> list[Change]:
@@ -98,7 +104,9 @@ class ContinualState:
         """With the widths, the classes and the record of the last `consolidate`."""
         names = dict(self.class_names)
         for change in (each for each in self.unsettled if each.get("named") in names):
-            names[change["named"]] = names[change["named"]][: change["old"]]
+            names[change["named"]] = names[change["named"]][
+                : change["old"] // change.get("anchors", 1)
+            ]
         entries = [each for each in self.entries if not each.is_pending]
         growth = self.growth[: self.settled]
         return dataclasses.replace(self, growth=growth, class_names=names, entries=entries)
@@ -124,6 +132,8 @@ class ContinualState:
         fields["entries"] = [Entry(**each) for each in notes.get("entries", ())]
         lineage, replay = records.part("lineage_", arrays), records.part("summary_", arrays)
         fields |= {name: lineage[name] for name in ("origin", "history") if name in lineage}
-        losses = {int(k): [OutputLoss(**y) for y in x] for k, x in notes.get("losses", {}).items()}
+        losses = {
+            int(k): list(map(OutputLoss.from_json, x)) for k, x in notes.get("losses", {}).items()
+        }
         memory = ReplayMemory.from_state(replay) if replay else ReplayMemory()
         return cls(Progress.from_state(arrays), memory, losses, **fields)

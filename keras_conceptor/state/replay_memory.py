@@ -8,7 +8,7 @@ from typing import Any, Literal, Required, Self, TypedDict
 import keras
 import numpy as np
 
-from keras_conceptor.algebra import columns, features, mixtures
+from keras_conceptor.algebra import columns, features, mixtures, patches
 from keras_conceptor.algebra.columns import Columns
 from keras_conceptor.algebra.features import FeatureMixture
 from keras_conceptor.algebra.mixtures import Component, Examples
@@ -23,7 +23,7 @@ SPREAD = 1.4
 #: The least share of replayed rows that are exemplars, if any were kept.
 EXEMPLAR_SHARE = 0.25
 
-_SMALL = ("codes", "distance", "withheld", "margins", "softness", "mass", "is_blurred")
+_SMALL = ("codes", "distance", "withheld", "margins", "softness", "mass", "is_blurred", "layout")
 
 
 class Code(TypedDict, total=False):
@@ -80,6 +80,7 @@ class ReplayMemory:
         softness: The rise of the loss for a change of every logit by 1, over the loss's scale.
         mass: The sum of the weights of the tasks.
         is_blurred: Whether it keeps to the limits on what a statistic may say about one row.
+        objects, layout: Of scenes, the mixture of the patches around objects, and their size.
     """
 
     codes: list[Code] = dataclasses.field(default_factory=list)
@@ -94,15 +95,20 @@ class ReplayMemory:
     mass: float = 0.0
     kept: Exemplars | None = None
     is_blurred: bool = False
+    objects: list[Component] = dataclasses.field(default_factory=list)
+    layout: patches.Layout | None = None
 
     def replace(self, **changes: Any) -> Self:
         return dataclasses.replace(self, **changes)
 
     def scaled(self, factor: float) -> Self:
         if not factor:
-            return self.replace(components=[], bounds=None, counts=[], features={}, mass=0.0)
+            return self.replace(
+                components=[], bounds=None, counts=[], features={}, mass=0.0, objects=[]
+            )
         return self.replace(
             components=mixtures.scaled(self.components, factor),
+            objects=mixtures.scaled(self.objects, factor),
             counts=[factor * each for each in self.counts],
             features={index: each.scaled(factor) for index, each in self.features.items()},
             mass=factor * self.mass,
@@ -162,7 +168,9 @@ class ReplayMemory:
             labels, marks = kept.marks[:, 1].astype(int), kept.marks.copy()
             marks[:, 1], rows = moved[labels], np.flatnonzero(~is_gone[labels])
             kept = Exemplars(kept.examples[rows], marks[rows]) if len(rows) else None
-        return memory.replace(components=followed(self.components), kept=kept)
+        return memory.replace(
+            components=followed(self.components), objects=followed(self.objects), kept=kept
+        )
 
     def blurred(self, rows: float) -> Self:
         """For a memory that is not blurred yet, whose largest task had that many rows."""
@@ -188,6 +196,8 @@ class ReplayMemory:
         """Cut down to `size` bytes. Inputs too large for a component a class lose their labels."""
         share = size / 2 / max(len(self.features), 1)
         cut = self.replace(features={k: x.within(share) for k, x in self.features.items()})
+        objects = mixtures.shrink(self.objects, size / 2)
+        cut = cut.replace(objects=objects if mixtures.nbytes(objects) <= size / 2 else [])
         size -= min(cut.replace(components=[]).nbytes, size / 2)
         size -= 0 if self.bounds is None else self.bounds.nbytes
         components = mixtures.shrink(self.components, size)
@@ -251,6 +261,17 @@ class ReplayMemory:
             examples.numbers[:] += size * rng.standard_normal(examples.numbers.shape, np.float32)
         assert self.bounds is not None
         np.clip(examples.numbers, *self.bounds, out=examples.numbers)
+        if self.objects and self.layout:
+            shape, rate = (
+                self.codes[0]["shape"],
+                sum(x.mass for x in self.objects) / self.masses.sum(),
+            )
+            low, high = self.bounds.reshape(2, -1, shape[-1])
+            scenes, bounds = (
+                examples.numbers.reshape(count, *shape),
+                np.array([low.min(0), high.max(0)]),
+            )
+            patches.paste(scenes, self.objects, self.layout, rate, spread, bounds, rng)
         _make_valid(self.codes, examples, rng)
         marks = [(each.head, each.label, each.known_label) for each in self.components]
         return examples, np.array(marks)[source]
@@ -269,6 +290,7 @@ class ReplayMemory:
     def get_state(self) -> Arrays:
         state = {"about": records.to_json({name: getattr(self, name) for name in _SMALL})}
         state |= records.under("mixture_", mixtures.get_state(self.components))
+        state |= records.under("objects_", mixtures.get_state(self.objects))
         if self.components and self.bounds is not None:
             state["bounds"] = self.bounds
         state |= {f"counts_{index}": each for index, each in enumerate(self.counts)}
@@ -288,6 +310,8 @@ class ReplayMemory:
             "bounds": state.get("bounds"),
         }
         fields["components"] = mixtures.from_state(records.part("mixture_", state))
+        fields["objects"] = mixtures.from_state(records.part("objects_", state))
+        fields["layout"] = patches.Layout(*fields["layout"]) if fields.get("layout") else None
         fields["counts"], fields["features"] = _listed("counts_", state), {}
         for index in {int(key.split("_")[0]) for key in records.part("features_", state)}:
             own = records.part(f"features_{index}_", state)

@@ -102,9 +102,12 @@ class Continual(Persistent):
         weights, batch, objective = sample_weight.sample_weight, sample_weight.batch, run.objective
         loss = new = super().compute_loss(x, y, y_pred, weights, training)
         if batch and objective.shifts:
-            shifted, distilled = objective.shifted(y_pred, batch)
+            loss_of = functools.partial(
+                super().compute_loss, x, y, sample_weight=weights, training=training
+            )
             with forward.uncounted(self.metrics):
-                new = super().compute_loss(x, y, shifted, weights, training)
+                shifted, distilled = objective.shifted(y_pred, batch, loss_of)
+                new = loss_of(shifted)
             new = new + ops.cast(distilled, loss.dtype)
         if batch:
             new = new * ops.cast(batch.extras.new_weight, loss.dtype)
@@ -277,7 +280,10 @@ class Continual(Persistent):
             dict(zip(list(inspect.signature(method).parameters)[1:], args, strict=False)) | kwargs
         )
         named["x"], named["y"] = naming.prepared(self, named.get("x"), named.get("y"))
-        changes = {"validation_data": naming.prepared_tuple, "class_weight": naming.by_number}
+        changes: dict[str, Any] = {
+            "validation_data": naming.prepared_tuple,
+            "class_weight": naming.by_number,
+        }
         return named | {key: changes[key](self, named[key]) for key in changes if key in named}
 
     def _makes_own_loss(self) -> bool:

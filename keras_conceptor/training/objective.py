@@ -1,7 +1,7 @@
 """What a step minimizes beside the compiled loss: the layers' penalties, replay, and the shift."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import keras
 from keras import ops
@@ -38,7 +38,9 @@ class Objective:
     @property
     def shifts(self) -> bool:
         """Whether the gradient is that of the loss on `shifted` outputs."""
-        return self.plan is not None and any(loss.of_classes for loss in self.plan.losses)
+        return self.plan is not None and any(
+            x.of_classes or x.packs_classes for x in self.plan.losses
+        )
 
     @contextlib.contextmanager
     def noting_features(self) -> Iterator[None]:
@@ -63,25 +65,50 @@ class Objective:
             self.tracker.update_state(ops.stop_gradient(total))
         return total
 
-    def shifted(self, outputs: Tensor, batch: FedBatch) -> tuple[Tensor, Tensor]:
+    def shifted(
+        self, outputs: Tensor, batch: FedBatch, loss_of: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor]:
         """The outputs as the labels' loss is to see them, and the loss on unmarked classes."""
         assert self.plan is not None
-        flat, distilled = keras.tree.flatten(outputs), 0.0
+        plan, flat, distilled = self.plan, keras.tree.flatten(outputs), 0.0
         places = live(self.protection, list(range(len(flat))))
-        old = self._old_scores(batch, [flat[place] for place in places])
-        for place, loss, own, answer in zip(
-            places, self.plan.losses, batch.extras.outputs, old, strict=True
-        ):
-            if not (loss.of_classes and loss.aligned):
-                continue
-            output = flat[place]
-            scores, mask = curvature.scores(loss, output) + own.shift, internals.mask_of(output)
-            if answer and own.classes:
-                scores, by_position = terms.without_unmarked(loss, scores, own.classes, answer)
-                distilled += own.loss_scale * terms.mean(by_position, mask)
-            flat[place] = terms.as_output(loss, scores, len(output.shape))
-            internals.set_mask(flat[place], mask)
-        return keras.tree.pack_sequence_as(outputs, flat), distilled / backend.num_replicas()
+        masks, by_output = [internals.mask_of(flat[x]) for x in places], batch.extras.outputs
+
+        def packed(scores: list[Tensor]) -> Tensor:
+            changed = list(flat)
+            for place, loss, each, mask in zip(places, plan.losses, scores, masks, strict=True):
+                if loss.aligned and (loss.of_classes or loss.packs_classes or loss.presence):
+                    changed[place] = terms.as_output(loss, each, len(flat[place].shape))
+                    internals.set_mask(changed[place], mask)
+            return keras.tree.pack_sequence_as(outputs, changed)
+
+        scores = [
+            curvature.scores(loss, flat[place]) + own.shift
+            for place, loss, own in zip(places, plan.losses, by_output, strict=True)
+        ]
+        rests: list[Tensor | None] = [None] * len(scores)
+        if plan.detector and plan.spares_objects:
+            slopes = backend.gradient_at(
+                lambda x: loss_of(packed(x)), list(map(ops.zeros_like, scores))
+            )
+            width = plan.old_widths[plan.detector.output]
+            scores, rests = plan.detector.without_unmarked(
+                scores, self._old_answers(batch), slopes, width
+            )
+        for index, old in enumerate(self._old_scores(batch, [flat[place] for place in places])):
+            if old and (classes := by_output[index].classes):
+                loss = plan.losses[index]
+                scores[index], rests[index] = terms.without_unmarked(
+                    loss, scores[index], classes, old
+                )
+        for own, rest, mask in zip(by_output, rests, masks, strict=True):
+            distilled += 0.0 if rest is None else own.loss_scale * terms.mean(rest, mask)
+        return packed(scores), distilled / backend.num_replicas()
+
+    def _old_answers(self, batch: FedBatch) -> list[Tensor]:
+        x = batches.unpacked(self.protection.model, batch.data).x
+        features = self._features[-1] if self._features else None
+        return list(map(ops.stop_gradient, answers.of_frozen_parts(self.protection, x, features)))
 
     def _old_scores(self, batch: FedBatch, outputs: list[Tensor]) -> list[OldAnswers | None]:
         """For the outputs that can have unmarked classes. The old model runs only if one has."""
@@ -94,13 +121,11 @@ class Objective:
         }
         if not wanted:
             return [None] * len(outputs)
-        x = batches.unpacked(self.protection.model, batch.data).x
-        features = self._features[-1] if self._features else None
         blanks = [ops.zeros_like(curvature.scores(self.plan.losses[i], outputs[i])) for i in wanted]
 
         def run() -> list[Tensor]:
-            scores = answers.of_frozen_parts(self.protection, x, features)
-            return [ops.stop_gradient(scores[index]) for index in wanted]
+            scores = self._old_answers(batch)
+            return [scores[index] for index in wanted]
 
         is_needed = sum(ops.sum(unmarked) for unmarked, _ in wanted.values()) > 0
         found = zip(wanted.items(), ops.cond(is_needed, run, lambda: blanks), strict=True)

@@ -95,8 +95,10 @@ def _shifting(loss: keras.Loss, objective: Objective, batch: FedBatch) -> Callab
 
     def shifted(y: Any, outputs: Any, sample_weight: Any = None) -> Tensor:
         value = call(y, outputs, sample_weight)
-        outputs, distilled = objective.shifted(outputs, batch)
         with forward.uncounted(loss.metrics):
+            outputs, distilled = objective.shifted(
+                outputs, batch, lambda x: call(y, x, sample_weight)
+            )
             return showing(
                 value, call(y, outputs, sample_weight) + ops.cast(distilled, value.dtype)
             )

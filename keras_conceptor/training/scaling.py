@@ -85,7 +85,8 @@ class LossScale:
                 for x, s in pairs
             ):
                 self._read([each or None for each in spreads])
-        own = 0.0 if losses.has_compiled_loss(self.model) else state.own_loss_scale
+        is_known = losses.has_compiled_loss(self.model) or any(x.is_measured for x in self.losses)
+        own = 0.0 if is_known else state.own_loss_scale
         return own or sum(self.by_output) or state.loss_unit or 1.0
 
     def _read(self, spreads: Sequence[float | None] = ()) -> None:

@@ -238,7 +238,7 @@ class Session:
         for index, (loss, old_width, shape) in enumerate(outputs):
             self.old_shares.append(shares := memory.shares(index, old_width, shape[-1]))
             unmarked = Unmarked.of(loss, self.tally.counts[index], shares, old_width, len(shape))
-            self.unmarked.append(None if plan.is_old_labelled else unmarked)
+            self.unmarked.append(None if plan.is_old_labelled or plan.detector else unmarked)
 
     def entries(self, x: Any) -> list[np.ndarray] | None:
         return encoding.entries(self.model, batches.shaped(self.model, x))
@@ -302,6 +302,10 @@ class Session:
             true = (self.new_weight, self.old_weight * among)
             shares = (self._new_shares(index), self.old_shares[index])
             shift = tally.shift(loss, *shares, (own, replayed), true)
+        elif loss.parts and loss.parts[-1].family == "softmax" and self.old_weight:
+            # Its labels cannot be counted, so the new classes are taken to be all that they have.
+            is_new = np.arange(len(shift)) >= self.plan.old_widths[index]
+            shift = is_new * np.log(own * self.old_weight / self.new_weight / (replayed + 1e-9))
         place, unmarked = self.scale.places[index], self.unmarked[index]
         numbers = (shift, among, self.scale.by_output[place], self.scale.losses[place].power)
         shift, among, scale, power = (np.asarray(each, np.float32) for each in numbers)

@@ -4,6 +4,7 @@ import datetime
 import gzip
 import json
 import re
+import runpy
 
 import numpy as np
 import pytest
@@ -29,7 +30,7 @@ def test_new_intents_from_a_csv_to_a_served_model(script, tmp_path, capsys):
     assert sorted(labels) == sorted(names)
 
 
-def test_twelve_months_of_a_pipeline(script, tmp_path, capsys):
+def test_twelve_months_of_a_pipeline(tmp_path, capsys, monkeypatch):
     rng = np.random.default_rng(0)
     for name, rows in (("train", 6000), ("test", 300)):
         lines = [
@@ -37,9 +38,9 @@ def test_twelve_months_of_a_pipeline(script, tmp_path, capsys):
             for y in rng.integers(12, size=rows)
         ]
         (tmp_path / f"{name}.csv").write_text("\n".join(["text,category", *lines]))
-    script(
-        "examples/monthly_pipeline.py", f"--data={tmp_path}", f"--output={tmp_path}", "--epochs=6"
-    )
+    options = [f"--data={tmp_path}", f"--output={tmp_path}", "--epochs=6"]
+    monkeypatch.setattr("sys.argv", ["", *options])
+    runpy.run_module("monthly_pipeline")
     printed = capsys.readouterr().out
     assert (
         re.findall(r"Month (\d+): rejected", printed) == ["7"] and figure(printed, "Updated") > 95
@@ -111,3 +112,45 @@ def test_new_photo_classes_from_folders(tmp_path, capsys, monkeypatch):
     new_photo_classes.main()
     printed = capsys.readouterr().out
     assert printed.count("Passed.") == 2 and figure(printed, "Accuracy on all classes") > 95
+
+
+def test_stable_index(tmp_path, capsys, monkeypatch):
+    import stable_index
+
+    rng = np.random.default_rng(0)
+    for name, rows in (("train", 1500), ("test", 200)):
+        lines = [
+            f"w{y}x{rng.integers(3)} hi{rng.integers(40)} so{rng.integers(40)},{y}"
+            for y in rng.integers(9, size=rows)
+        ]
+        (tmp_path / f"{name}.csv").write_text("\n".join(["text,category", *lines]))
+    monkeypatch.setattr("sys.argv", ["", f"--data={tmp_path}"])
+    stable_index.main()
+    printed = capsys.readouterr().out
+    assert "can stay" in printed and figure(printed, "Old after") > 97
+    assert figure(printed, "New after") > figure(printed, "New before")
+
+
+def test_new_detector_class(tmp_path, capsys, monkeypatch):
+    """A small frozen net stands in for the download. Each class has its own colour."""
+    import keras
+    import new_detector_class
+    from keras import layers
+
+    def backbone():
+        stack = [
+            layers.Rescaling(1 / 64, -2),
+            layers.AveragePooling2D(8),
+            layers.Conv2D(16, 1, activation="relu"),
+        ]
+        return keras.Sequential([keras.Input((128, 128, 3)), *stack, layers.Conv2D(96, 4, 4)])
+
+    y = np.arange(30) % 3
+    x = np.broadcast_to(255 * np.eye(3, dtype="uint8")[y, None, None], (30, 8, 8, 3))
+    np.savez(tmp_path / "photos.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    monkeypatch.setattr(new_detector_class, "backbone", backbone)
+    monkeypatch.setattr("sys.argv", ["", f"--data={tmp_path / 'photos.npz'}", "--epochs=12"])
+    new_detector_class.main()
+    printed = capsys.readouterr().out
+    assert figure(printed, "Old classes after") > figure(printed, "Old classes before") - 5
+    assert figure(printed, "New class") > 70

@@ -279,3 +279,9 @@ def test_class_weights_are_consolidated_as_sample_weights(model):
     with pytest.raises(ValueError, match="class_weight"):
         copy.begin_task()
         copy.consolidate(x, class_weight={1: 5})
+
+
+def test_labels_that_are_mostly_zero_are_held_out_with_their_share_of_others():
+    y = np.random.default_rng(0).uniform(1, 2, 400) * (np.arange(400) % 2)
+    held = holding_out.split(Batch(np.zeros((400, 1)), y), None).held
+    assert np.count_nonzero(held.y) == 20 and len(held.y) == 40

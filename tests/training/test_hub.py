@@ -159,3 +159,51 @@ def test_a_preset_is_of_the_stock_model(tmp_path):
     loaded = keras_hub.models.BertTextClassifier.from_preset(str(tmp_path))
     assert not hasattr(loaded, "begin_task")
     np.testing.assert_allclose(*(x.predict(texts, verbose=0) for x in (loaded, model)), atol=1e-5)
+
+
+def test_a_tiny_retinanet_gains_a_class_and_is_updated_saved_and_loaded(tmp_path):
+    def scenes(classes, seed):
+        """A square whose colour is its class."""
+        rng, x = np.random.default_rng(seed), np.zeros((128, 32, 32, 3), "float32")
+        labels, corners = rng.choice(classes, (128, 1)), rng.integers(16, size=(128, 1, 2))
+        for image, (label,), ((top, left),) in zip(x, labels, corners, strict=True):
+            image[top : top + 16, left : left + 16, label] = 1
+        return x, {
+            "boxes": np.concatenate([corners, corners + 16], -1).astype("f"),
+            "labels": labels,
+        }
+
+    def right(model, x, y):
+        logits = keras.ops.convert_to_numpy(model(x)["cls_logits"])
+        return np.mean(logits.max(axis=1).argmax(axis=1) == y["labels"][:, 0])
+
+    def ready(model):
+        model.compile(optimizer=keras.optimizers.Adam(1e-4), jit_compile=False)
+        return model
+
+    keras.utils.set_random_seed(0)
+    encoder = keras_hub.models.ResNetBackbone(
+        [64], [3], [64, 8], [1, 1], [1, 2], "basic_block", image_shape=(32, 32, 3)
+    )
+    for layer in encoder.layers:
+        layer.momentum = 0.5
+    backbone = keras_hub.models.RetinaNetBackbone(encoder, 2, 3, False, image_shape=(32, 32, 3))
+    trained = keras_hub.models.RetinaNetObjectDetector(backbone, 2, pre_logits_num_conv_layers=0)
+    old, new = scenes([0, 1], 0), scenes([2], 1)
+    ready(trained).fit(*old, batch_size=16, epochs=5, verbose=0)
+    model = ready(kc.protect(trained))
+    model.consolidate(*old, verbose=0)
+
+    model = kc.add_classes(model, 1)
+    before, after = (
+        keras.ops.convert_to_numpy(x(old[0][:2])["cls_logits"]) for x in (trained, model)
+    )
+    np.testing.assert_allclose(
+        after, np.pad(before, [(0, 0), (0, 0), (0, 1)], constant_values=-4), atol=1e-4
+    )
+    kc.update(model, *new, batch_size=16, epochs=8, verbose=0)
+    model.save(tmp_path / "detector.keras")
+    loaded = keras.saving.load_model(tmp_path / "detector.keras")
+    assert loaded.num_classes == 3 and loaded.num_tasks == 2
+    assert min(right(loaded, *scenes([0, 1], 2)), right(loaded, *scenes([2], 3))) > 0.9
+    assert loaded.predict(new[0][:2], verbose=0)["boxes"].shape[::2] == (2, 4)

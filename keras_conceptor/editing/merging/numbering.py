@@ -95,14 +95,15 @@ def carry_tasks(
         for stamp, task in member.tasks.items()
     }
     entries = list(theirs[0].entries)
-    for state in theirs[1:]:  # After the past that they share.
+    for other in theirs[1:]:  # After the past that they share.
         pairs = itertools.takewhile(
-            lambda x: x[0] == x[1], zip(entries, state.entries, strict=False)
+            lambda x: x[0] == x[1], zip(entries, other.entries, strict=False)
         )
-        entries += state.entries[len(list(pairs)) :]
+        entries += other.entries[len(list(pairs)) :]
     merged.commit(
         entries=[dataclasses.replace(each, is_pending=False) for each in entries],
         losses=losses,
+        stable=theirs[0].stable,
         loss_unit=family.unit,
         last_selected=selected,
         settled=len(merged.state.growth),

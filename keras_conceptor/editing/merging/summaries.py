@@ -50,6 +50,10 @@ def join(family: Family, numbering: Numbering, merged: Protection) -> ReplayMemo
         result = result.replace(
             bounds=np.stack([np.min(bounds, axis=0)[0], np.max(bounds, axis=0)[1]])
         )
+    if layout := next((each.layout for each in usable.values() if each.layout), None):
+        alike = [x for each in usable.values() if each.layout == layout for x in each.objects]
+        objects = {_identity(each, 0): each for each in alike}  # The base's count once.
+        result = result.replace(objects=list(objects.values()), layout=layout)
     if result.codes and not merged.heads:
         result = _with_classes(result, own, family, merged)
     return result.within(SHARE_OF_BUDGET * total_bytes(merged))
