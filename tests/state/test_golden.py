@@ -99,7 +99,7 @@ def assert_goes_on(model, file):
     fixed = [weight for layer in fixed_layers(model, file) for weight in layer.weights]
     before = list(map(np.array, fixed))
     loss = float(model.loss(y, answers(model, -x, 1)))
-    fit(model, -x, y)
+    fit(model, -x, y, epochs=10)  # One step would show only the refit, which serves old rows too.
     assert float(model.loss(y, answers(model, -x, 1))) < loss
     assert_same(list(map(np.array, fixed)), before)
     if f"{name}_settled" in expected:
