@@ -309,9 +309,7 @@ def other() -> Trial:
 def month(data: Dataset, size: int, which: Callable[..., Any] | None = None) -> list[Dataset]:
     """The last rows of the data, in random order, come after the others."""
     x, y = rows(train_rows(data), np.random.default_rng(0).permutation(len(data.y_train)))
-    old, new = (
-        Pairs(x[at], y[at], *test_rows(data)) for at in (slice(-size), slice(-size, None))
-    )
+    old, new = (Pairs(x[at], y[at], *test_rows(data)) for at in (slice(-size), slice(-size, None)))
     return [old, part(new, which) if which else new]
 
 

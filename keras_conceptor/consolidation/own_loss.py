@@ -7,6 +7,7 @@ slope, is set against the divergence that training will use for those channels.
 import contextlib
 import dataclasses
 import functools
+import warnings
 from typing import Any
 
 import keras
@@ -39,9 +40,13 @@ def measured(
     """The loss of each output, from those that made-up labels gave and the answers to a batch."""
     model, result = protection.model, guesses
     if _is_needed(model, guesses, answers) and (batch.y is not None or losses.has_own_loss(model)):
-        # The user's code may refuse this batch, or these answers, in any way at all.
-        with contextlib.suppress(Exception), np.errstate(all="ignore"):
-            result = _Probe(protection, guesses, batch, answers).losses()
+        try:
+            with np.errstate(all="ignore"):
+                result = _Probe(protection, guesses, batch, answers).losses()
+        except Exception as error:  # The user's code may refuse this batch in any way at all.
+            if batch.y is not None and any(each.is_guess for each in guesses):
+                text = f"The loss could not be measured on these labels: {error!r:.300}"
+                warnings.warn(text, stacklevel=5)
     if losses.has_stock_loss(model):
         return result
     return [
@@ -119,15 +124,19 @@ class _Probe:
         guess = self.guesses[index]
         if not losses.has_own_loss(self.model):
             return guess.is_guess
-        y = losses.per_output(self.model, self.batch.y, self.outputs)[index]
-        labels = Labels.read(guess, y, None, self.scores[index].shape)
         is_told = guess.of_classes or losses.has_compiled_loss(self.model) and not guess.is_guess
-        return labels is None or not is_told
+        return self._labels(index, guess) is None or not is_told
+
+    def _labels(self, index: int, loss: OutputLoss) -> Labels | None:
+        y = losses.per_output(self.model, self.batch.y, self.outputs)[index]
+        return Labels.read(loss, y, None, self.scores[index].shape)
 
     def _measured(
         self, index: int, runs: list[channels.Run], gated: list[bool], gate: int | None
     ) -> OutputLoss | None:
         guess, scores, link = self.guesses[index], self.scores[index], self.links[index]
+        if not all(run.counts.any() for run in runs):  # As in scenes without any object.
+            return None
         is_embedding = self._is_embedding(index)
         has_classes = not is_embedding and any(run.family != "other" for run in runs)
         if (
@@ -156,21 +165,31 @@ class _Probe:
                 break
         if not 0 < (scale := sum(scales)) < np.inf:
             return None
+        whole = parts[0].weight * (1 if parts[0].family == "softmax" else scores.shape[-1])
         parts = [x._replace(weight=float(f"{x.weight / scale:.3g}")) for x in parts]
         if is_embedding:  # A batch of one class shows no rise, and its loss is still the unit.
             scale = STABILITY * max(scale, abs(self.value))
         spread, is_summed = losses.spread_of(values), self._is_summed()
-        scale /= self.batch.row_weights.mean() * (len(self.batch) if is_summed else 1)
+        divisor = float(self.batch.row_weights.mean()) * (len(self.batch) if is_summed else 1)
+        measure: dict[str, Any] = {
+            "summed": is_summed,
+            "loss_weight": guess.loss_weight,
+            "mark": guess.mark,
+        }
+        plain = OutputLoss(
+            parts[0].family, float(whole) / divisor, link.squashed, is_measured=True, **measure
+        )
+        if has_classes and len(parts) == 1 and self._labels(index, plain) is not None:
+            return plain
         return OutputLoss(
             "other",
-            2 * float(scale) / spread**2,
+            2 * float(scale) / divisor / spread**2,
             has_classes and link.squashed,
             spread=spread,
-            summed=is_summed,
             is_measured=True,
-            loss_weight=guess.loss_weight,
             is_embedding=is_embedding,
             parts=tuple(parts) if has_classes or len(parts) > 1 else (),
+            **measure,
         )
 
     def _rise(self, index: int, own: slice, others: np.ndarray) -> float:

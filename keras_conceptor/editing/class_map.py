@@ -111,6 +111,7 @@ def mapped(
         resizing.match(protection, [*protection.state.growth, *_but(place, waiting)])
     if len(sources) > head.width:
         gain |= {"named": class_names.key_of(protection, head.index)}
+        gain |= {"had_names": bool(head.names) or not (names and is_gain)}
         gain |= {"anchors": head.anchors} if head.anchors else {}
         if (detector := Detector.of(losses_of(protection, 0))) and detector.output == head.place:
             gain["first_class"] = detector.first

@@ -62,8 +62,8 @@ def require_last(layer: keras.Layer, loss: OutputLoss, width: int) -> None:
     if loss.is_guess and loss.is_measured:
         raise ValueError(
             f"It is not known which channels of layer '{layer.name}' are classes to this loss. "
-            "Give the first `consolidate` labels, or give the classes an output of their own, "
-            "under a stock cross-entropy."
+            "Give the first `consolidate` labels, with objects in its first rows, or give the "
+            "classes an output of their own, under a stock cross-entropy."
         )
     if not loss.packs_classes:
         return

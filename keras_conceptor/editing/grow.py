@@ -13,6 +13,7 @@ from keras_conceptor.backend import internals
 from keras_conceptor.editing import classes, duplicate, taxonomy
 from keras_conceptor.editing.class_map import Head
 from keras_conceptor.layers import RidgeHead
+from keras_conceptor.observation import stable
 from keras_conceptor.protection import paths, resizing, structure, vocabulary
 from keras_conceptor.state import guard
 from keras_conceptor.training import attaching
@@ -38,6 +39,7 @@ def grow(model: keras.Model, layer_name: str, units: int) -> keras.Model:
     if isinstance(layer, RidgeHead) or not is_table and paths.follow(model, layer).is_output:
         index = next(iter(paths.follow(model, layer).outputs), 0)
         return taxonomy.with_more(Head(attaching.adopt(model), layer, index), units)
+    stable.require_same_width(attaching.adopt(model), layer)
     classes.require_room(layer, units)
     copy, grown = _changed(model, layer, units)
     if not is_table:

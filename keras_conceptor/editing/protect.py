@@ -81,8 +81,10 @@ def protect(
     coverage = Coverage(method, _checks.number("aperture", aperture, positive=True), *budgets)
     _require_stock(model, trained)
     names = {} if class_names is None else naming.of_argument(model, class_names)
-    if names and structure.layers_of(model, TaskHeads):
-        raise ValueError("This model has a head per task, so it takes no `class_names`.")
+    if (names or stable) and structure.layers_of(model, TaskHeads):
+        raise ValueError(
+            "This model has a head per task, so it takes no `class_names` or `stable`."
+        )
     held = stable_layers.of_argument(model, stable)
     result = model if in_place else _copy(model, coverage)
     try:

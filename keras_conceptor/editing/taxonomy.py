@@ -197,7 +197,8 @@ def split_class(
 ) -> keras.Model:
     """A copy of the model in which one class has gone, and its parts come after the others.
 
-    The next update teaches the parts, and needs examples of each. `rollback` does not bring the
+    Classes that were added and not yet consolidated stay last. The next update teaches the parts,
+    and needs examples of each. `rollback` does not bring the
     class back.
 
     ```python

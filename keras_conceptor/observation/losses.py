@@ -87,13 +87,16 @@ def read(
             loss, y.astype(np.float32), is_squashed, spread
         )
         known = earlier[len(by_output)] if earlier else each
-        if known.is_measured and (each.is_guess or not has_stock_loss(model)):
-            each = known
         weight = 1.0 if weight is None else float(weight)
-        factor = each.factor * weight / (each.loss_weight or 1)
-        by_output.append(
-            dataclasses.replace(each, factor=factor, loss_weight=weight, presence=known.presence)
-        )
+        is_own = each.is_guess or not has_stock_loss(model)
+        mark, factor = _mark(loss, y) if is_own and loss is not None else 0.0, each.factor
+        if known.is_measured and is_own and weight:
+            each, ratio = known, mark / known.mark if mark and known.mark else 1.0
+            # A new class or another size of image moves the mark a little.
+            mark, ratio = (known.mark, 1.0) if 1 / 2 < ratio < 2 else (mark, ratio)
+            factor = ratio * known.factor / known.loss_weight
+        changes: dict[str, Any] = {"loss_weight": weight, "mark": mark, "presence": known.presence}
+        by_output.append(dataclasses.replace(each, factor=factor * weight, **changes))
     return by_output
 
 
@@ -187,6 +190,18 @@ def _value(loss: Any, labels: np.ndarray, y: np.ndarray) -> float:
             return float(values.mean())
         return float(values.sum()) * backend.num_replicas()
     return np.nan
+
+
+def _mark(loss: Any, y: np.ndarray) -> float:
+    """The size of the loss on numbers that are always the same; 0 if it refuses them."""
+    if y[0].size > _MAX_FLOATS:
+        return 0.0
+    outputs = np.random.default_rng(0).uniform(0.1, 0.9, (_ROWS, *y.shape[1:]))
+    forms = (np.resize([1, 0, 1], shape) for shape in (outputs.shape, outputs.shape[:-1] or _ROWS))
+    values = (
+        abs(_value(resolved(loss, False, OutputLoss("sigmoid")), each, outputs)) for each in forms
+    )
+    return next((each for each in values if 0 < each < np.inf), 0.0)
 
 
 def _is_summed(loss: Any, labels: np.ndarray, y: np.ndarray) -> bool:

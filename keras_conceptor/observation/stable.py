@@ -11,6 +11,7 @@ from keras_conceptor import backend
 from keras_conceptor.backend import internals
 from keras_conceptor.backend.interception import all_of, intercept
 from keras_conceptor.backend.internals import Tensor
+from keras_conceptor.protection import structure
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.state.output_loss import STABILITY, OutputLoss
 
@@ -58,6 +59,18 @@ def losses_of(protection: Protection, scale: float = 1.0) -> dict[str, OutputLos
         for name, spread in protection.state.stable.items()
         if spread
     }
+
+
+def require_same_width(protection: Protection, layer: keras.Layer) -> None:
+    """Raises if more units in this layer would make the vectors of a stable one longer."""
+    for name in protection.state.stable:
+        for owner in _named(protection.model, name):
+            last = [x.layer for x in structure.matrices_of(owner)][-1:]
+            if layer in last and not isinstance(layer, keras.layers.Embedding):
+                raise ValueError(
+                    f"Layer '{layer.name}' cannot grow: it makes the vectors of the stable layer "
+                    f"'{name}', which would no longer fit those in an index."
+                )
 
 
 def _named(model: keras.Model, name: object) -> list[keras.Layer]:

@@ -12,6 +12,8 @@ import numpy as np
 from scipy import special
 from scipy.spatial import distance
 
+from keras_conceptor.observation.batches import Batch
+from keras_conceptor.observation.sampling import Reservoir
 from keras_conceptor.reviewing.comparing import Name, Pair
 
 #: Harm begins where the average class loses this share of its answers, or real numbers move by this
@@ -103,8 +105,8 @@ class ChangeCounts:
         #: The outputs whose classes are words or pixels, which count as one: see `pool`.
         self.pooled: set[Name] = set()
         self._class_names: dict[Name, Sequence[str]] = {}
-        #: For vectors that an index may hold: the queries that would go astray in it, and all.
-        self.queries: dict[Name, np.ndarray] = {}
+        #: For outputs that an index may hold, a sample of their vectors before and after.
+        self.vectors: dict[Name, Reservoir] = {}
         # By bin of the old margin: the weight of what changed, and of all.
         self._shares: dict[Any, Any] = collections.defaultdict(float)
         for pairs in chunks:
@@ -120,7 +122,8 @@ class ChangeCounts:
             if pair.kind == "numbers":
                 self._add_numbers(pair)
                 if pair.is_indexed:
-                    self.queries[pair.name] = self.queries.get(pair.name, 0) + _astray(pair)
+                    sample = Reservoir(np.random.default_rng(0), _INDEXED)
+                    self.vectors.setdefault(pair.name, sample).add(Batch([pair.before, pair.after]))
             elif pair.by_position:
                 self._shares[place] += _binned(self._add_classes(pair), pair.weight, pair.margins)
             else:
@@ -194,6 +197,10 @@ class ChangeCounts:
             for harm in _harms(functools.partial(self.key, name), each, leeway, allow_for_noise)
         ]
 
+    def astray(self) -> dict[Name, float]:
+        """The share of new vectors whose nearest old one was far from them, for each index."""
+        return {name: _astray(*each.sample()[0].x) for name, each in self.vectors.items()}
+
     def moved(self) -> dict[Name, float]:
         """For each output of real numbers, its mean squared change over its variance."""
         return {name: float(x["moved"] / x["weight"]) for name, x in self.numbers.items()}
@@ -240,15 +247,11 @@ class ChangeCounts:
         return (lost | gained).any(axis=1)
 
 
-def _astray(pair: Pair) -> np.ndarray:
-    """How many new vectors find an old neighbour that was far from them, and of how many."""
-    old, new = (each[:_INDEXED].astype(np.float64) for each in (pair.before, pair.after))
+def _astray(old: np.ndarray, new: np.ndarray) -> float:
     before, after = (distance.cdist(each, old, "sqeuclidean") for each in (old, new))
     usual, rows = before.mean(), np.arange(len(old))
     before[rows, rows] = after[rows, rows] = np.finfo("f").max
-    return np.array(
-        [np.sum(before[rows, after.argmin(1)] - before.min(1) > ASTRAY * usual), len(old)]
-    )
+    return float(np.mean(before[rows, after.argmin(axis=1)] - before.min(axis=1) > ASTRAY * usual))
 
 
 def _binned(changed: Any, weight: np.ndarray, margins: Any) -> np.ndarray:

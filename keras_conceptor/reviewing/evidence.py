@@ -27,6 +27,7 @@ class Evidence:
 
     Attributes:
         label_rows: By output, how often each distinct label came, such as a class or a whole mask.
+        noises: By output, the `OutputLoss.noise` of its old labels.
         unnamed: The outputs whose columns are no classes to a reader, but words or pixels.
     """
 
@@ -34,6 +35,7 @@ class Evidence:
         self.meter, self.rows, self.unnamed = meter, 0, set(unnamed)
         self.card, self.changes, self.metered = scoring.Scorecard(), ChangeCounts(), Readings(meter)
         self.label_rows: dict[Name, collections.Counter[int]] = {}
+        self.noises: dict[Name, float] = {}
         self.slices: dict[Any, Evidence] = {}
         self._keys: dict[Name, str] = {}
 
@@ -103,6 +105,7 @@ class Evidence:
         for pair, y in zip(compared.pairs, compared.labels, strict=True):
             if y is None:
                 continue
+            self.noises[pair.name] = pair.noise if pair.truth is not None else 0.0
             # Adding 0 makes the two zeros of floating point one.
             self.label_rows.setdefault(pair.name, collections.Counter()).update(
                 row_hashes([y + 0 if y.dtype.kind == "f" else y])

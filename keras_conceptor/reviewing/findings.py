@@ -70,15 +70,19 @@ def fall_of(name: str, reading: Reading, leeway: float = 0.0) -> Fall:
     )
 
 
-def is_learned(loss: Reading, telling_rows: int) -> bool | None:
-    """Whether the answers suit their own labels better than others; `None` if it cannot be told."""
+def is_learned(loss: Reading, telling_rows: int, noise: float = 0.0) -> bool | None:
+    """Whether the answers suit their own labels better than others; `None` if it cannot be told.
+
+    Under labels that had much `OutputLoss.noise`, even a good model leads by little in each row.
+    """
     lead, error = loss.difference("after by chance", "after")
     least = LEAST_SKILL * abs(loss["after"])
-    leads = lead > 1.65 * error + least / 1e4
-    if leads and (lead > least / 2 or lead > 3 * error):  # A slight lead must be sure.
+    if (
+        lead > error * (1.65 if lead > least / 2 else 3) + least / 1e4
+    ):  # A slight lead must be sure.
         return True
-    least = max(least, LEAST_EFFECT * error * math.sqrt(telling_rows))
-    return None if leads or lead + errors_allowed() * error > least else False
+    least = max(least, LEAST_EFFECT * error * math.sqrt(telling_rows / (1 + noise)))
+    return None if lead + errors_allowed() * error > least else False
 
 
 def allowed_change(is_loss: bool, value: float, lead: float, leeway: float) -> float:

@@ -3,6 +3,7 @@
 import dataclasses
 
 from keras_conceptor.observation import losses
+from keras_conceptor.observation.trunk import Trunk
 from keras_conceptor.protection.outputs import losses_of
 from keras_conceptor.protection.protection import Protection
 from keras_conceptor.replay.detectors import Detector
@@ -99,7 +100,9 @@ def _of_index(
     protection: Protection, tally: ChangeCounts, leeway: float
 ) -> tuple[bool | None, list[Finding]]:
     """An index that must be rebuilt is a fault only if the user has named its layer as stable."""
-    findings, shares = [], {name: float(x[0] / x[1]) for name, x in tally.queries.items()}
+    findings, shares = [], tally.astray()
+    if Trunk.of(protection) and (tally.classes or tally.numbers):  # Samples skip frozen layers.
+        shares = {**dict.fromkeys(protection.state.stable, 0.0), **shares}
     for name, share in shares.items():
         source = changes.describe(changes.key_of(name, None))
         advice = "can stay" if share <= INDEX_LIMIT else "must be rebuilt"
@@ -156,7 +159,7 @@ def _unsure_of_cost(tally: ChangeCounts, new: Evidence, leeway: float) -> list[F
         return []
     findings, on_new = [], new.changes.moved()
     for name, moved in tally.moved().items():
-        if name in tally.queries:  # The index tells what its change is worth.
+        if name in tally.vectors:  # The index tells what its change is worth.
             continue
         loss = new.loss_of(name)
         gain = abs(loss.difference("after", "before")[0])

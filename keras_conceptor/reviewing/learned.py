@@ -96,7 +96,10 @@ def _against_chance(evidence: Evidence) -> list[Finding]:
     findings = []
     for name in evidence.label_rows or [None]:
         loss, telling = evidence.loss_of(name), evidence.telling_rows(name)
-        verdict, what = is_learned(loss, telling), describe(key_of(name, None))
+        verdict, what = (
+            is_learned(loss, telling, evidence.noises.get(name, 0.0)),
+            describe(key_of(name, None)),
+        )
         text = (
             f"the loss of {what} is {loss['after']:.3g} on the new rows, and "
             f"{loss['after by chance']:.3g} with their labels shuffled"

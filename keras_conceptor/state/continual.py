@@ -33,6 +33,7 @@ class Change(TypedDict):
         layer: Its place among the layers that can change.
         sources: For each class the earlier ones that it is made of, unless it only gains some.
         named: Of a gain of classes that have names, their key in `ContinualState.class_names`.
+        had_names: Whether the earlier classes had any.
         anchors: How many times the layer has each class, if it is a head with anchors.
         first_class: The place of that among the channels of a packed output.
     """
@@ -42,6 +43,7 @@ class Change(TypedDict):
     new: int
     sources: NotRequired[list[list[int]]]
     named: NotRequired[str]
+    had_names: NotRequired[bool]
     anchors: NotRequired[int]
     first_class: NotRequired[int]
     sigmoid: NotRequired[bool]
@@ -103,10 +105,12 @@ class ContinualState:
     def without_unsettled(self) -> Self:
         """With the widths, the classes and the record of the last `consolidate`."""
         names = dict(self.class_names)
-        for change in (each for each in self.unsettled if each.get("named") in names):
+        for change in (each for each in self.unsettled[::-1] if each.get("named") in names):
             names[change["named"]] = names[change["named"]][
                 : change["old"] // change.get("anchors", 1)
             ]
+            if not change.get("had_names", True):
+                del names[change["named"]]
         entries = [each for each in self.entries if not each.is_pending]
         growth = self.growth[: self.settled]
         return dataclasses.replace(self, growth=growth, class_names=names, entries=entries)

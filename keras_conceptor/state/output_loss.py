@@ -47,6 +47,7 @@ class OutputLoss:
         is_measured: Whether `consolidate` set `factor`, which later tasks then keep. If it is
             still a guess, it has been raised to be safe.
         loss_weight: The output's entry in `loss_weights`, which is a part of `factor`.
+        mark: The value of a loss of the user's own on fixed numbers, which shows if it is rescaled.
         is_embedding: Whether the loss compares the outputs only with each other.
         parts: Those of real numbers whose channels mean different things.
         presence: The output and the channel that say where some or all of this one counts.
@@ -66,6 +67,7 @@ class OutputLoss:
     is_guess: bool = False
     is_measured: bool = False
     loss_weight: float = dataclasses.field(default=1.0, compare=False)
+    mark: float = dataclasses.field(default=0.0, compare=False)
     is_embedding: bool = False
     parts: tuple[Part, ...] = ()
     presence: tuple[int, int] | None = None

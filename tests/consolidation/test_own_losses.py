@@ -10,6 +10,9 @@ from numpy.testing import assert_allclose
 import keras_conceptor as kc
 from keras_conceptor.consolidation.own_loss import CAUTION
 from keras_conceptor.protection.protection import Protection
+from keras_conceptor.reviewing.changes import ChangeCounts
+from keras_conceptor.reviewing.comparing import pair_of
+from keras_conceptor.state.output_loss import OutputLoss
 
 MARKS = np.random.default_rng(0).normal(size=(4, 2, 2, 3)).astype("float32")
 
@@ -243,3 +246,52 @@ def test_a_stable_tower_is_held_and_reviewed(tmp_path):
         assert review.kept.index_can_stay is False and "must be rebuilt" in " ".join(review.reasons)
     with pytest.raises(ValueError, match="`stable` must name layers.*'tower'"):
         kc.protect(net, stable="towr")
+
+
+@pytest.mark.jax_only
+def test_the_measure_follows_a_loss_that_is_compiled_on_another_scale():
+    model = protected(tower(), contrastive, *blobs([0, 1, 2]))
+    before = recorded(model)[0].scale
+    for loss, weight, ratio in ((lambda y, z: 50 * contrastive(y, z), 1, 50), (contrastive, 3, 3)):
+        model.compile("adam", loss, loss_weights=float(weight))
+        model.begin_task()
+        model.consolidate(*blobs([3, 4]), verbose=0)
+        assert recorded(model)[0].scale == pytest.approx(ratio * before, rel=1e-3)
+
+
+@pytest.mark.jax_only
+def test_empty_scenes_measure_nothing_and_a_later_task_does():
+    model = protected(grid_net(), grid_loss, OLD[0], 0 * OLD[1])
+    assert recorded(model)[0].is_guess
+    model.begin_task()
+    model.consolidate(*OLD, verbose=0)
+    assert recorded(model)[0].packs_classes
+
+
+@pytest.mark.tensorflow_only
+def test_a_classifier_with_its_own_compute_loss_is_still_a_classifier():
+    class Classifier(keras.Sequential):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+            return 2 * ops.mean(ops.sparse_categorical_crossentropy(y, y_pred, from_logits=True))
+
+    model = protected(
+        Classifier([keras.Input((6,)), layers.Dense(3)]), None, *blobs([0, 1, 2]), in_place=True
+    )
+    (loss,) = recorded(model)
+    assert (loss.family, loss.factor) == ("softmax", pytest.approx(2, rel=0.01))
+
+
+def test_the_check_of_an_index_does_not_depend_on_the_order_of_the_rows():
+    old, y = blobs([0, 1, 2], 3072)
+    new = old + np.random.default_rng(0).normal(0, 0.5, old.shape)
+    loss = OutputLoss("other", is_embedding=True)
+    for order in (np.arange(len(y)), np.argsort(y)):
+        chunks = ([pair_of(None, loss, old[x], new[x])] for x in np.split(order, 3))
+        assert ChangeCounts(chunks).astray()[None] < 0.02
+
+
+@pytest.mark.tensorflow_only
+def test_the_vectors_of_a_stable_layer_cannot_grow_longer():
+    net = keras.Sequential([keras.Input((6,)), layers.Dense(4, name="code"), layers.Dense(3)])
+    with pytest.raises(ValueError, match="would no longer fit those in an index"):
+        kc.grow(kc.protect(net, stable="code"), "code", 1)

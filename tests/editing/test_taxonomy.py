@@ -6,7 +6,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from helpers import answers, blobs
+from helpers import answers, blobs, classifier
 from keras import layers
 from numpy.testing import assert_allclose
 
@@ -202,3 +202,10 @@ def test_a_file_of_an_older_format_has_its_tasks_as_its_history():
     entries = kc.history(model)
     assert len(entries) >= model.num_tasks > 0 and model.class_names is None
     assert all(each.date is None and each.rows is None for each in entries)
+
+
+@pytest.mark.jax_only
+def test_rollback_takes_away_the_names_that_an_addition_gave():
+    model = kc.add_classes(classifier(), ["new"])
+    kc.rollback(model)
+    assert model.class_names is None and kc.add_classes(model, 1).output_shape == (None, 4)
