@@ -225,4 +225,5 @@ def _compare_inputs(protection: Protection, sample: Batch, evidence: Evidence) -
         return []
     numbers = columns.filled(encoding.encode(memory.codes, entries).numbers)
     is_novel = any(each.sums["y"][each.width :].any() for each in evidence.card.sheets.values())
+    is_novel |= any("first_class" in each for each in protection.state.unsettled)  # A detector's.
     return inputs.compare(memory, numbers, bool(protection.state.trunk), is_novel)

@@ -106,11 +106,8 @@ class ContinualState:
         """With the widths, the classes and the record of the last `consolidate`."""
         names = dict(self.class_names)
         for change in (each for each in self.unsettled[::-1] if each.get("named") in names):
-            names[change["named"]] = names[change["named"]][
-                : change["old"] // change.get("anchors", 1)
-            ]
-            if not change.get("had_names", True):
-                del names[change["named"]]
+            known = names.pop(change["named"])[: change["old"] // change.get("anchors", 1)]
+            names |= {change["named"]: known} if change.get("had_names", True) else {}
         entries = [each for each in self.entries if not each.is_pending]
         growth = self.growth[: self.settled]
         return dataclasses.replace(self, growth=growth, class_names=names, entries=entries)
