@@ -4,27 +4,26 @@
 the UCI Machine Learning Repository, or its folder.
 """
 
+import argparse
 import datetime
 import sys
 from pathlib import Path
 
 import keras
 import numpy as np
-from harness import experiment
-from harness.experiment import FLAGS, flags
 from keras import layers
 
 import keras_conceptor as kc
-from keras_conceptor import _files
 
-flags.DEFINE_integer("epochs", 15, "Epochs per quarter, and in all for retraining.", lower_bound=1)
 HOURS, WEATHER = 24, ("workingday", "temp", "hum", "windspeed", "weathersit")
-flags.DEFINE_bool("auto", False, "Also run `update` with decay='auto'.")
 Examples = tuple[np.ndarray, np.ndarray]
 
 
-def read(path: Path) -> tuple[list[Examples], Examples]:
-    """Each quarter's training examples, and every fifth day of all of them to test on."""
+def read(path: Path, test_day: int = 0) -> tuple[list[Examples], Examples]:
+    """Each quarter's training examples, and every fifth day of all of them to test on.
+
+    With `test_day=1` the days after those are the tests, and neither kind is trained on.
+    """
     columns = {
         **dict.fromkeys(("cnt", "hr", *WEATHER), float),
         "dteday": datetime.date.fromisoformat,
@@ -37,8 +36,8 @@ def read(path: Path) -> tuple[list[Examples], Examples]:
     days = table["dteday"][HOURS:]
     quarter = np.array([4 * day.year + (day.month - 1) // 3 for day in days])
     fifth = np.array([day.day % 5 for day in days])
-    is_test = fifth == FLAGS.validate  # To choose settings, other days are held out as well.
-    parts = ((fifth > FLAGS.validate) & (quarter == each) for each in np.unique(quarter))
+    is_test = fifth == test_day
+    parts = ((fifth > test_day) & (quarter == each) for each in np.unique(quarter))
     return [(x[part], y[part]) for part in parts], (x[is_test], y[is_test])
 
 
@@ -47,60 +46,35 @@ def build() -> keras.Model:
     return keras.Sequential([keras.Input((HOURS, 3 + len(WEATHER))), *stack])
 
 
-def fit(model: keras.Model, x: np.ndarray, y: np.ndarray) -> keras.Model:
-    model.compile(keras.optimizers.Adam(0.003), "mse")
-    model.fit(x, y, batch_size=64, epochs=FLAGS.epochs, verbose=0)
-    return model
-
-
-def protected(quarters: list[Examples]) -> keras.Model:
-    model = kc.protect(build(), trained=False)
-    for x, y in quarters:
-        fit(model, x, y).consolidate(x, verbose=0)  # The quarter's data can go now.
-    return model
-
-
-def fading(quarters: list[Examples]) -> keras.Model:
-    model = fit(kc.protect(build(), trained=False), *quarters[0])
-    model.consolidate(*quarters[0], verbose=0)
-    for x, y in quarters[1:]:
-        try:
-            kc.update(model, x, y, decay="auto", batch_size=64, epochs=FLAGS.epochs, verbose=0)
-        except kc.UpdateRejected as error:
-            print(error)
-    return model
-
-
-def finetuned(quarters: list[Examples]) -> keras.Model:
-    model = build()
-    for x, y in quarters:
-        fit(model, x, y)
-    return model
-
-
-def retrained(quarters: list[Examples]) -> keras.Model:
-    return fit(build(), *map(np.concatenate, zip(*quarters, strict=True)))
-
-
-def main(_: list[str]) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--epochs", type=int, default=15, help="For each quarter.")
+    parser.add_argument("--auto", action="store_true", help="Let old quarters fade if that helps.")
+    options = parser.parse_args()
     try:
-        quarters, (x, y) = read(Path(FLAGS.data or "hour.csv").expanduser())
+        (first, *later), test = read(options.data)
     except (OSError, ValueError) as error:
         sys.exit(f"{error}\n\n{__doc__}")
-    print("Mean absolute error, in rentals an hour, over all quarters")
-    results = {}
-    for method in (protected, finetuned, retrained, *[fading] * FLAGS.auto):
-        errors = []
-        for seed in range(FLAGS.seeds):
-            keras.utils.set_random_seed(seed)
-            forecast = method(quarters).predict(x, batch_size=1000, verbose=0)
-            errors.append(100 * np.abs(forecast - y).mean())
-        each = " ".join(f"{error:.1f}" for error in errors)
-        print(f"{method.__name__:10} {np.mean(errors):.1f} (each seed: {each})", flush=True)
-        results[method.__name__] = [round(float(each), 2) for each in errors]
-    if FLAGS.json:
-        _files.write_json(FLAGS.json, results)
+    keras.utils.set_random_seed(0)
+    fitting = {"batch_size": 64, "epochs": options.epochs, "verbose": 0}
+
+    model = kc.protect(build(), trained=False)
+    model.compile(keras.optimizers.Adam(0.003), "mse", metrics=["mae"])
+    model.fit(*first, **fitting)
+    model.consolidate(*first, verbose=0)  # The quarter's data can go now.
+
+    for number, (x, y) in enumerate(later, 2):
+        try:
+            review = kc.update(model, x, y, decay="auto" if options.auto else 1, **fitting)
+        except kc.UpdateRejected as error:
+            review = error.review
+        print(f"Quarter {number}: {review.verdict}.", *review.reasons, flush=True)
+
+    print(
+        f"Error: {100 * model.evaluate(*test, verbose=0)[1]:.1f} rentals an hour, over all quarters"
+    )
 
 
 if __name__ == "__main__":
-    experiment.start(main)
+    main()

@@ -5,40 +5,32 @@
 PolyAI-LDN/task-specific-datasets on GitHub. Text inside a model needs the TensorFlow back end.
 """
 
+import argparse
+import json
 import sys
 from pathlib import Path
 
 import keras
 import numpy as np
 import tensorflow as tf
-from harness import experiment
-from harness.experiment import FLAGS, flags
 from keras import layers
 
 import keras_conceptor as kc
-from keras_conceptor import _files
-from keras_conceptor.scenarios import accuracy
 
-flags.DEFINE_integer("epochs", 15, "Epochs for the old intents, and for the new.", lower_bound=1)
-flags.DEFINE_float("new_share", 0.35, "The share of the labels that come later.", 0, 1)
-flags.DEFINE_string("label", None, "The labels' column: `label`, or `category` in a folder.")
 Texts = tuple[np.ndarray, np.ndarray]
 
 
-def read(path: Path) -> tuple[Texts, Texts, list[str]]:
-    """Texts with the numbers of their labels, to train and to test on, and the labels' names."""
-    column = FLAGS.label or ("category" if path.is_dir() else "label")
+def read(path: Path, label: str | None) -> tuple[Texts, Texts]:
+    """Texts with the names of their intents, to train and to test on."""
+    column = label or ("category" if path.is_dir() else "label")
     files = [path / "train.csv", path / "test.csv"] if path.is_dir() else [path]
     tables = [kc.scenarios.read_table(file, ["text", column]) for file in files]
-    texts, labels = (np.concatenate([table[key] for table in tables]) for key in ("text", column))
-    rows = np.arange(len(texts))
+    x, y = (np.concatenate([t[key] for t in tables]).astype(object) for key in ("text", column))
+    if len(set(y)) < 3:
+        raise ValueError(f"'{path}' has {len(set(y))} labels. It takes 3 for some to come later.")
+    rows = np.arange(len(x))
     is_test = rows >= len(tables[0]["text"]) if path.is_dir() else rows % 5 == 4
-    names, y = np.unique(labels, return_inverse=True)
-    if len(names) < 3:
-        raise ValueError(f"'{path}' has {len(names)} labels. It takes 3 for some to come later.")
-    order = np.random.default_rng(0).permutation(len(names))
-    x, y = texts.astype(object), np.argsort(order)[y]
-    return (x[~is_test], y[~is_test]), (x[is_test], y[is_test]), names[order].tolist()
+    return (x[~is_test], y[~is_test]), (x[is_test], y[is_test])
 
 
 def build(texts: np.ndarray, classes: int) -> keras.Model:
@@ -57,40 +49,45 @@ def build(texts: np.ndarray, classes: int) -> keras.Model:
     )
 
 
-def fit(model: keras.Model, x: np.ndarray, y: np.ndarray) -> keras.Model:
-    model.compile(keras.optimizers.Adam(0.003), "sparse_categorical_crossentropy")
-    model.fit(x, y, batch_size=64, epochs=FLAGS.epochs, verbose=0)
-    return model
-
-
-def main(_: list[str]) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--label", help="The labels' column: `label`, or `category` in a folder.")
+    parser.add_argument("--epochs", type=int, default=15)
+    parser.add_argument("--output", type=Path, default=Path("saved_models"))
+    options = parser.parse_args()
     try:
-        (x, y), (x_test, y_test), names = read(Path(FLAGS.data or "intents.csv").expanduser())
-        output = _files.output_path(FLAGS.output, folder=True) / "new_intents"
+        (x, y), (x_test, y_test) = read(options.data, options.label)
     except (OSError, ValueError) as error:
         sys.exit(f"{error}\n\n{__doc__}")
     keras.utils.set_random_seed(0)
-    known = int(np.clip(round(len(names) * (1 - FLAGS.new_share)), 2, len(names) - 1))
-    old = y < known
-    print(f"Training on {known} intents", flush=True)
-    trained = fit(build(x[old], known), x[old], y[old])
+    fitting = {"batch_size": 64, "epochs": options.epochs, "verbose": 0}
 
-    print(f"Adding {len(names) - known} more, on their data alone", flush=True)
-    model = kc.protect(trained, class_names=names[:known])
-    model.compile("adam", "sparse_categorical_crossentropy")
-    model.consolidate(x[old], y[old], verbose=0)  # The old data is not needed again.
-    model = kc.add_words(kc.add_classes(model, names[known:]), x[~old])
-    fit(model, x[~old], y[~old])
-    print(kc.drift(model).caption())
-    model.export(output)
+    # A third of the intents come later.
+    names = np.random.default_rng(0).permutation(sorted(set(y))).tolist()
+    known, later = names[: 2 * len(names) // 3], names[2 * len(names) // 3 :]
+    is_old = np.isin(y, known)
 
-    served = tf.saved_model.load(str(output))
-    scores = served.serve(tf.constant(x_test)).numpy()
-    print(f"Served from {output}: {x_test[-1]!r} is {names[scores[-1].argmax()]!r}")
-    print(f"Updated:   {accuracy(scores, y_test):.1f}% on all intents", flush=True)
-    scores = fit(build(x, len(names)), x, y).predict(x_test, verbose=0)
-    print(f"Retrained: {accuracy(scores, y_test):.1f}%")
+    print(f"Training on {len(known)} intents", flush=True)
+    model = kc.protect(build(x[is_old], len(known)), trained=False, class_names=known)
+    model.compile(
+        keras.optimizers.Adam(3e-3), "sparse_categorical_crossentropy", metrics=["accuracy"]
+    )
+    model.fit(x[is_old], y[is_old], **fitting)
+    model.consolidate(x[is_old], y[is_old], verbose=0)  # The old data is not needed again.
+
+    print(f"Adding {len(later)} more, on their data alone", flush=True)
+    model = kc.add_words(kc.add_classes(model, later), x[~is_old])
+    print(kc.update(model, x[~is_old], y[~is_old], **fitting))
+    model.export(path := options.output / "new_intents")
+
+    # Serving needs only TensorFlow. The names of the classes come with the export.
+    served = tf.saved_model.load(str(path))
+    labels = json.loads((path / "assets.extra" / "class_names.json").read_bytes())
+    answers = np.take(labels, served.serve(tf.constant(x_test)).numpy().argmax(axis=1))
+    print(f"Served from {path}: {x_test[-1]!r} is '{answers[-1]}'")
+    print(f"Accuracy: {100 * np.mean(answers == y_test):.1f}% on all intents")
 
 
 if __name__ == "__main__":
-    experiment.start(main)
+    main()

@@ -47,13 +47,6 @@ def build(classes: int, size: int) -> keras.Model:
     return keras.Model(backbone.input, layers.Dense(classes, "softmax")(features))
 
 
-def compare(model: keras.Model, old: Any, review: kc.Review) -> bool:
-    """Sets the review's estimate beside a count on old images, which a real update would lack."""
-    counted = kc.drift(model, old).changed
-    print(f"Old answers that changed: {review.changed:.1%} estimated, {counted:.1%} counted")
-    return True
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
@@ -61,7 +54,6 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--tuned", action="store_true", help="Train the last stage too.")
     parser.add_argument("--retrain", action="store_true", help="Train on everything, to compare.")
-    parser.add_argument("--finetune", action="store_true", help="Update with plain Keras instead.")
     options = parser.parse_args()
     keras.utils.set_random_seed(0)
 
@@ -93,17 +85,14 @@ def main() -> None:
 
     if options.retrain:
         model = trained(sum(counts), joined(trains).unbatch().shuffle(1024).batch(32))
-    elif options.finetune:
-        model = trained(sum(counts), trains[0])
-        for train in trains[1:]:
-            model.fit(train, **quiet)
     else:
         model = ready(kc.protect(trained(counts[0], trains[0])))
         model.consolidate(trains[0], verbose=0)  # The first folder is not needed after this.
         for step in range(1, len(steps)):
             model = kc.add_classes(model, counts[step])
-            check = functools.partial(compare, model, joined(helds[:step]))
-            print(kc.update(model, trains[step], accept=check, **quiet))
+            # A folder is shuffled in each epoch, so the review needs held-out images of both sides.
+            held = {"validation_data": helds[step], "old": joined(helds[:step])}
+            print(kc.update(model, trains[step], **held, **quiet))
     print(f"Accuracy on all classes: {model.evaluate(joined(helds), verbose=0)[1]:.1%}")
 
 

@@ -1,81 +1,74 @@
 """Permuted MNIST: each task shuffles the pixels in its own way. The paper has two tasks."""
 
-import functools
-import os
-from pathlib import Path
-from typing import Any
-
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # TensorFlow reads it when imported.
+import argparse
+import sys
 
 import keras
-from harness import experiment
-from harness.experiment import FLAGS, flags
+import numpy as np
 
 import keras_conceptor as kc
 
-flags.DEFINE_integer("tasks", 2, "The number of tasks.", lower_bound=1)
-flags.DEFINE_integer("epochs", 4, "Epochs per task.", lower_bound=1)
-flags.DEFINE_integer("width", 400, "Neurons in each hidden layer.", lower_bound=1)
-flags.DEFINE_bool("shared_head", False, "One protected output layer, in place of one per task.")
-BATCH_SIZE, RATE = 128, 2e-3
+METHODS = {
+    "conceptor": kc.ConceptorRegularizer,
+    "cab": kc.ConceptorAidedBackprop,
+    "two_sided": kc.TwoSidedRegularizer,
+}
 
 
-def build(inputs: int, classes: int, method: Any) -> keras.Model:
-    model = kc.ConceptorSequential([keras.Input((inputs,))])
+def learn(
+    data: kc.scenarios.Dataset,
+    method: str,
+    seed: int = 0,
+    count: int = 2,
+    width: int = 400,
+    epochs: int = 4,
+) -> tuple[keras.Model, float]:
+    """Returns the model, and its mean accuracy on all tasks at the end."""
+    # The paper's probes are standard normal, so its regularizer does best on inputs of that scale.
+    data = data.standardized() if method == "conceptor" else data
+    tasks = kc.scenarios.permuted(data, count, seed)
+
+    model = kc.ConceptorSequential([keras.Input(data.x_train.shape[1:])])
     for _ in range(2):
-        model.add(keras.layers.Dense(FLAGS.width, "relu", kernel_regularizer=method))
+        model.add(keras.layers.Dense(width, "relu", kernel_regularizer=METHODS[method]()))
         model.add(kc.ConceptorMemory(aperture=4.0))
-    if FLAGS.shared_head:
-        model.add(keras.layers.Dense(classes, kernel_regularizer=method))
-        model.add(kc.ConceptorMemory(aperture=4.0))
-    else:
-        model.add(kc.TaskHeads(classes, rate_factor=1))
-    return model
-
-
-def main(_: list[str]) -> None:
-    trials = experiment.Experiment("permuted_mnist")
-    pixels = trials.data.flat()
-
-    def learn(
-        method: Any, data: kc.scenarios.Dataset, seed: int, folder: Path
-    ) -> kc.scenarios.Results:
-        model = build(data.x_train.shape[1], data.num_classes, method)
-        model.compile(
-            experiment.cosine_adam(RATE, FLAGS.epochs, len(data.x_train), BATCH_SIZE),
-            keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-            metrics=["accuracy"],
-        )
-        results = kc.scenarios.run(
-            model,
-            kc.scenarios.permuted(data, FLAGS.tasks, seed),
-            epochs=FLAGS.epochs,
-            batch_size=BATCH_SIZE,
-            checkpoint=folder,
-            seed=seed,
-            verbose=trials.verbose,
-            progress=trials.progress,
-        )
-        if seed == 0:
-            kc.capacity(model).plot(
-                folder / experiment.OUTPUTS / f"permuted_capacity_{type(method).__name__}.png"
-            )
-        return results
-
-    trials.compare(
-        {
-            # Its probes are standard normal, so it does best on inputs of that scale.
-            "conceptor": functools.partial(learn, kc.ConceptorRegularizer(), pixels.standardized()),
-            "cab": functools.partial(learn, kc.ConceptorAidedBackprop(), pixels),
-            "two_sided": functools.partial(learn, kc.TwoSidedRegularizer(), pixels),
-        },
-        tasks=FLAGS.tasks,
-        epochs=FLAGS.epochs,
-        width=FLAGS.width,
-        shared_head=FLAGS.shared_head,
+    model.add(kc.TaskHeads(data.num_classes, rate_factor=1))
+    steps = epochs * int(np.ceil(len(data.x_train) / 128))
+    model.compile(
+        keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(2e-3, steps)),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        metrics=["accuracy"],
     )
-    trials.finish(show_tasks=FLAGS.tasks <= 10)
+
+    for task in tasks:
+        x, y = task.train
+        model.fit(x, y, batch_size=128, epochs=epochs, verbose=0)
+        model.consolidate(x, verbose=0)
+
+    accuracies = []
+    for index, task in enumerate(tasks):
+        model.select_task(index)
+        accuracies.append(model.evaluate(*task.test, batch_size=1000, verbose=0)[1])
+    return model, 100 * float(np.mean(accuracies))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default="tfds:mnist", help="A folder, an .npz, or `sample`.")
+    parser.add_argument("--method", choices=METHODS, default="conceptor")
+    parser.add_argument("--tasks", type=int, default=2)
+    parser.add_argument("--width", type=int, default=400)
+    parser.add_argument("--epochs", type=int, default=4, help="For each task.")
+    options = parser.parse_args()
+    try:
+        data = kc.scenarios.load(options.data).flat()
+    except (OSError, ValueError, kc.scenarios.DownloadError) as error:
+        sys.exit(f"{error}\nGive a local copy with --data, or `sample` for the bundled digits.")
+    keras.utils.set_random_seed(0)
+    model, accuracy = learn(data, options.method, 0, options.tasks, options.width, options.epochs)
+    print(kc.capacity(model))
+    print(f"Accuracy: {accuracy:.2f}%")
 
 
 if __name__ == "__main__":
-    experiment.start(main)
+    main()

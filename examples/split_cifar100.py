@@ -1,25 +1,13 @@
-"""Split CIFAR-100: ten tasks of ten classes, on a convolutional net with batch normalization.
+"""Split CIFAR-100: ten tasks of ten classes, each with its own head on one convolutional net."""
 
-`benchmarks/accuracy.py --benchmark split_cifar100` runs joint training and the rivals on this net.
-"""
-
-import functools
-import os
-import warnings
-from pathlib import Path
-
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # TensorFlow reads it when imported.
+import argparse
+import sys
 
 import keras
-from harness import experiment
-from harness.experiment import FLAGS, flags
+import numpy as np
 from keras import layers
 
 import keras_conceptor as kc
-
-flags.DEFINE_integer("tasks", 10, "The number of equal groups of classes.", lower_bound=1)
-flags.DEFINE_integer("epochs", 6, "Epochs per task.", lower_bound=1)
-BATCH_SIZE, RATE = 64, 1e-3
 
 
 def stock_trunk(shape: tuple[int, ...]) -> keras.Model:
@@ -36,44 +24,41 @@ def stock_trunk(shape: tuple[int, ...]) -> keras.Model:
     return trunk
 
 
-def main(_: list[str]) -> None:
-    trials = experiment.Experiment("split_cifar100", default_data="tfds:cifar100")
-    data = trials.data.with_channels()
-    tasks = kc.scenarios.split_by_class(data, FLAGS.tasks)
-    shape = data.x_train.shape[1:]
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default="tfds:cifar100", help="A folder, an .npz, or `sample`.")
+    parser.add_argument("--tasks", type=int, default=10)
+    parser.add_argument("--epochs", type=int, default=6, help="For each task.")
+    options = parser.parse_args()
+    try:
+        data = kc.scenarios.load(options.data).with_channels()
+    except (OSError, ValueError, kc.scenarios.DownloadError) as error:
+        sys.exit(f"{error}\nGive a local copy with --data, or `sample` for the bundled digits.")
+    keras.utils.set_random_seed(0)
+    tasks, shape = kc.scenarios.split_by_class(data, options.tasks), data.x_train.shape[1:]
 
-    def learn(protected: bool, seed: int, folder: Path) -> kc.scenarios.Results:
-        trunk = stock_trunk(shape)
-        if protected:
-            trunk = kc.protect(trunk, trained=False)
-        heads = kc.TaskHeads(len(data.classes) // FLAGS.tasks)
-        model = kc.ConceptorSequential([keras.Input(shape), trunk, heads])
-        model.compile(
-            experiment.cosine_adam(RATE, FLAGS.epochs, len(data.x_train) // len(tasks), BATCH_SIZE),
-            keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-            metrics=["accuracy"],
-        )
-        print(kc.summary(model))
-        return kc.scenarios.run(
-            model,
-            tasks,
-            epochs=FLAGS.epochs,
-            batch_size=BATCH_SIZE,
-            checkpoint=folder,
-            seed=seed,
-            verbose=trials.verbose,
-            progress=trials.progress,
-        )
-
-    # Fine-tuning is there to forget.
-    warnings.simplefilter("ignore", kc.UnguardedWeightsWarning)
-    trials.compare(
-        {"two_sided": functools.partial(learn, True), "finetune": functools.partial(learn, False)},
-        tasks=FLAGS.tasks,
-        epochs=FLAGS.epochs,
+    trunk = kc.protect(stock_trunk(shape), trained=False)
+    heads = kc.TaskHeads(len(data.classes) // len(tasks))
+    model = kc.ConceptorSequential([keras.Input(shape), trunk, heads])
+    steps = options.epochs * int(np.ceil(len(data.x_train) / len(tasks) / 64))
+    model.compile(
+        keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(1e-3, steps)),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+        metrics=["accuracy"],
     )
-    trials.finish()
+    print(kc.summary(model))
+
+    for task in tasks:
+        print(f"Learning {task.name}", flush=True)
+        model.fit(*task.train, batch_size=64, epochs=options.epochs, verbose=0)
+        model.consolidate(*task.train, verbose=0)
+
+    accuracies = []
+    for index, task in enumerate(tasks):
+        model.select_task(index)
+        accuracies.append(100 * model.evaluate(*task.test, verbose=0)[1])
+    print(f"Accuracy: {np.mean(accuracies):.2f}% (each task: {np.round(accuracies, 1)})")
 
 
 if __name__ == "__main__":
-    experiment.start(main)
+    main()

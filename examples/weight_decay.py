@@ -3,23 +3,37 @@
 For a linear map that is exact, `W_L2 = W C`. For a layer in a deep network it is an observation.
 """
 
-import functools
-import os
+import argparse
+import sys
 from pathlib import Path
-from typing import Any
-
-os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # TensorFlow reads it when imported.
 
 import keras
 import numpy as np
-from harness import experiment
-from harness.experiment import FLAGS, flags
+from matplotlib.figure import Figure
 
 import keras_conceptor as kc
 
-flags.DEFINE_integer("epochs", 8, "Epochs.", lower_bound=1)
-flags.DEFINE_integer("width", 800, "Neurons in each hidden layer.", lower_bound=1)
-BATCH_SIZE, RATE, L2, APERTURE = 128, 2e-3, 5e-4, 4.0
+APERTURE = 4.0
+
+
+def column_norms(data: kc.scenarios.Dataset, l2: float, width: int, epochs: int) -> np.ndarray:
+    """Trains a net, and gives its second layer's weight on each component of its inputs."""
+    decay = keras.regularizers.L2(l2)
+    first, second = (keras.layers.Dense(width, "relu", kernel_regularizer=decay) for _ in range(2))
+    head = keras.layers.Dense(data.num_classes, kernel_regularizer=decay)
+    model = keras.Sequential([keras.Input(data.x_train.shape[1:]), first, second, head])
+    steps = epochs * int(np.ceil(len(data.x_train) / 128))
+    model.compile(
+        keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(2e-3, steps)),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True),
+    )
+    model.fit(data.x_train, data.y_train, batch_size=128, epochs=epochs, verbose=0)
+
+    correlation = kc.Correlation()
+    for start in range(0, len(data.x_train), 5000):
+        correlation.update(first(data.x_train[start : start + 5000]))
+    components = np.linalg.eigh(correlation.matrix)[1][:, ::-1]
+    return np.linalg.norm(np.array(second.kernel).T @ components, axis=0)
 
 
 def ridge_identity_error(data: kc.scenarios.Dataset) -> float:
@@ -31,60 +45,31 @@ def ridge_identity_error(data: kc.scenarios.Dataset) -> float:
     return float(np.linalg.norm(conceptor(least_squares.T) - ridge.T) / np.linalg.norm(ridge))
 
 
-def main(_: list[str]) -> None:
-    trials = experiment.Experiment("weight_decay")
-    data = trials.data.flat()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", default="tfds:mnist", help="A folder, an .npz, or `sample`.")
+    parser.add_argument("--width", type=int, default=800)
+    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--output", type=Path, default=Path("saved_models"))
+    options = parser.parse_args()
+    options.output.mkdir(parents=True, exist_ok=True)
+    try:
+        data = kc.scenarios.load(options.data).flat()
+    except (OSError, ValueError, kc.scenarios.DownloadError) as error:
+        sys.exit(f"{error}\nGive a local copy with --data, or `sample` for the bundled digits.")
+    keras.utils.set_random_seed(0)
 
-    def learn(l2: float, seed: int, folder: Path) -> dict[str, Any]:
-        decay = keras.regularizers.L2(l2)
-        first, second = (
-            keras.layers.Dense(FLAGS.width, "relu", kernel_regularizer=decay) for _ in "12"
-        )
-        head = keras.layers.Dense(data.num_classes, kernel_regularizer=decay)
-        model = keras.Sequential([keras.Input(data.x_train.shape[1:]), first, second, head])
-        model.compile(
-            experiment.cosine_adam(RATE, FLAGS.epochs, len(data.x_train), BATCH_SIZE),
-            keras.losses.SparseCategoricalCrossentropy(from_logits=True),
-        )
-        experiment.fit(
-            model,
-            data.x_train,
-            data.y_train,
-            batch_size=BATCH_SIZE,
-            epochs=FLAGS.epochs,
-            verbose=trials.verbose,
-        )
-
-        correlation = kc.Correlation()
-        for start in range(0, len(data.x_train), 5000):
-            correlation.update(first(data.x_train[start : start + 5000]))
-        components = np.linalg.eigh(correlation.matrix)[1][:, ::-1]
-        weights = np.array(second.kernel).T
-        unused = (~correlation.conceptor(APERTURE))(weights)
-        return {
-            "accuracy": kc.scenarios.accuracy(experiment.predict(model, data.x_test), data.y_test),
-            "column_norms": np.linalg.norm(weights @ components, axis=0).round(5).tolist(),
-            "share_outside_conceptor": float(np.linalg.norm(unused) / np.linalg.norm(weights)),
-        }
-
-    trials.compare(
-        {"weight_decay": functools.partial(learn, L2), "no_decay": functools.partial(learn, 0.0)},
-        epochs=FLAGS.epochs,
-        width=FLAGS.width,
-    )
-    trials.finish()
-
-    with trials.figure("weight_decay.png") as axes:
-        for name, entry in trials.report.items():
-            axes.plot(entry["runs"][0]["column_norms"], label=name)
-            share = np.mean([run["share_outside_conceptor"] for run in entry["runs"]])
-            print(f"{name}: |W - W C| / |W| = {share:.3f} between the hidden layers")
-        axes.set(
-            xlabel="principal component of the first hidden layer", ylabel="norm of column of W U"
-        )
-        axes.legend()
+    figure = Figure(layout="constrained")
+    axes = figure.subplots()
+    for name, l2 in (("Weight decay", 5e-4), ("No decay", 0.0)):
+        norms = column_norms(data, l2, options.width, options.epochs)
+        axes.plot(norms, label=name)
+        print(f"{name}: {norms[-len(norms) // 8 :].mean():.4f} on the weakest eighth", flush=True)
+    axes.set(xlabel="principal component of the first hidden layer", ylabel="norm of column of W U")
+    axes.legend()
+    figure.savefig(options.output / "weight_decay.png")
     print(f"Linear map: |W_L2 - W C| / |W_L2| = {ridge_identity_error(data):.1e}")
 
 
 if __name__ == "__main__":
-    experiment.start(main)
+    main()

@@ -1,0 +1,1 @@
+"""Data, nets and scores, each as a `Job`."""

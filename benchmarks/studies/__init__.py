@@ -1,0 +1,1 @@
+"""Benchmarks with methods of their own."""
