@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-all test-slow test-torch test-oldest test-accelerator lint
+.PHONY: run test test-all test-slow test-torch test-oldest test-accelerator lint docs
 
-# Options go in ARGS: make run ARGS="--data path/to/mnist --seeds 5"
+# Options go in ARGS: make run ARGS="--data path/to/mnist --epochs 4"
 run: .venv/has-examples
 	$(BIN)/python examples/disjoint_mnist.py $(ARGS)
 
@@ -41,16 +41,20 @@ test-oldest:
 	.venv-oldest/bin/pip install --quiet --no-deps keras==3.12.0
 	KERAS_BACKEND=tensorflow .venv-oldest/bin/pytest -q -p no:cacheprovider -m short $(ARGS)
 
-# On whatever GPU or TPU the Keras of PYTHON finds. That needs pytest and the `examples` extra.
+# On whatever GPU or TPU the Keras of PYTHON finds. That needs pytest and the `benchmarks` extra.
 test-accelerator:
 	$(PYTHON) -m pytest -q -m short $(ARGS)
-	$(PYTHON) benchmarks/speed.py --rounds 9
+	$(PYTHON) -m benchmarks ratios --rounds 9
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# The site, in build/site. Any warning fails it, such as a link that leads nowhere.
+docs: .venv/has-docs
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs build/site
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -3,7 +3,6 @@ import gc
 import os
 import runpy
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -56,23 +55,11 @@ def eager_if_marked(request):
 
 @pytest.fixture
 def script(monkeypatch):
-    """Runs an example or a benchmark in this process. Its flags go again afterwards."""
-    from harness.experiment import FLAGS
+    """Runs an example in this process, as its command line would."""
 
-    root = Path(__file__).parents[1]
-    monkeypatch.syspath_prepend(root / "benchmarks")
-
-    def run(path, *options):
-        known = set(FLAGS)
-        try:
-            main = runpy.run_path(str(root / path))["main"]
-            FLAGS([path, *options])
-            main([])
-        finally:
-            FLAGS.unparse_flags()
-            for name in set(FLAGS) - known:
-                if FLAGS.find_module_defining_flag(name) in ("<run_path>", sys.argv[0]):
-                    delattr(FLAGS, name)
+    def run(name, *options):
+        monkeypatch.setattr("sys.argv", [name, *options])
+        runpy.run_path(str(Path(__file__).parents[1] / "examples" / f"{name}.py"), {}, "__main__")
 
     return run
 

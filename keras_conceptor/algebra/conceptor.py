@@ -22,7 +22,8 @@ class Conceptor:
     """A symmetric matrix with eigenvalues in [0, 1] that describes where data lies.
 
     From data, `C = R (R + aperture**-2 I)**-1`, with `R` the mean of `x xᵀ`. A conceptor is an
-    immutable value.
+    immutable value. It has NOT, OR and AND as `~a`, `a | b` and `a & b`. `a <= b` says whether
+    `b` takes in `a`, and `a(x)` projects the rows of `x`.
 
     ```python
     a = Conceptor.from_data(cats, aperture=4.0)

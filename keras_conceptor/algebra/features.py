@@ -10,7 +10,8 @@ from keras_conceptor.algebra import mixtures
 from keras_conceptor.algebra.mixtures import Component, Examples
 from keras_conceptor.algebra.moments import Factored, Moment, Whole
 
-# The share of the mean variance that is added to every direction before inverting.
+# The share of the mean variance that is added to every direction before inverting. With less, many
+# updates grow large weights where the features hardly vary, which amplify the noise of each step.
 SHRINKAGE = 0.05
 
 

@@ -198,8 +198,7 @@ def split_class(
     """A copy of the model in which one class has gone, and its parts come after the others.
 
     Classes that were added and not yet consolidated stay last. The next update teaches the parts,
-    and needs examples of each. `rollback` does not bring the
-    class back.
+    and needs examples of each. `rollback` does not bring the class back.
 
     ```python
     model = split_class(model, "card", ["debit_card", "credit_card"])

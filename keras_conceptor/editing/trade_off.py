@@ -53,6 +53,9 @@ def trade_off(
         x, y: New data, as for `evaluate`; best held out.
         old_x: As `x` of `drift`.
         shares: The shares to try.
+
+    Returns:
+        For each share, the loss on the new data and `.changed`. Its `.plot(path)` draws them.
     """
     values = [(weight, np.array(weight)) for weight in structure.variables_of(model)]
     losses, changed = [], []

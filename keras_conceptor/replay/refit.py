@@ -80,6 +80,7 @@ def solve(
     if (size := loss.scale if new is None else _size(head, loss, new, start)) is None:
         return start
     has_bias = len(internals.own_weights(layer)) > 1
+    # An update with little to teach is shrunk more, or many of them would add up their noise.
     basis = _basis(parts, has_bias, features.SHRINKAGE / news) / head.gain
     # A rare class has little curvature, so it takes larger steps.
     shares = old.weights @ old.targets + (0 if new is None else new.weights @ new.dense)

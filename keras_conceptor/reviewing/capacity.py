@@ -65,7 +65,12 @@ class CapacityReport(_display.Tabular, dict[str, LayerCapacity]):
 
 
 def capacity(model: keras.Model) -> CapacityReport:
-    """How full each protected layer is after the finished tasks."""
+    """How full each protected layer is after the finished tasks.
+
+    Returns:
+        A dict by layer, of `.quota` (the share that is used), `.free`, `.spectrum` and `.history`.
+        Its `.plot(path)` draws the spectra, task by task.
+    """
     if structure.sites_of(model):
         opened(model)
     return CapacityReport(

@@ -66,7 +66,11 @@ def drift(model: keras.Model, x: Any = None) -> DriftReport:
             that `consolidate` kept, and if there are none, it estimates.
 
     Returns:
-        A `DriftReport`, with `.changed`, `.by_class`, `.is_exact` and `.caveat`.
+        A report. `.changed` is the share of examples, or of positions, whose old answer changed;
+        for regression it is the change over the outputs' spread, at most 1. `.by_class` is the
+        share of its answers that each class lost. `.is_exact` says whether they were counted, and
+        `.caveat` why an estimate cannot be relied on. As a dict, the report has the estimated rise
+        of the old loss by layer, with its `.total`.
 
     Example:
 

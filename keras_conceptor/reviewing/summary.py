@@ -62,7 +62,13 @@ class Summary(_display.Tabular, list[LayerStatus]):
 
 
 def summary(model: keras.Model) -> Summary:
-    """Says of each layer whether it is protected, frozen or free during the next new task."""
+    """Says of each layer whether it is protected, frozen or free during the next new task.
+
+    Returns:
+        A list with each layer's `.name`, `.status`, `.detail` and `.size_mb`. The list's
+        `.examples` is the number of examples that the model holds, and its `.plan` says what the
+        next `fit` will do.
+    """
     protection, rows = opened(model), Summary()
     will_freeze = not protection.progress.finished and freezing.freezes(model)
 

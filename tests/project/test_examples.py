@@ -1,6 +1,5 @@
-"""Each example and benchmark runs, on a little data, and reports what it should."""
+"""Each example on images runs, on a little data, and reports what it should."""
 
-import json
 import os
 import re
 import subprocess
@@ -14,20 +13,24 @@ pytestmark = [pytest.mark.slow, pytest.mark.jax_only]
 
 
 @pytest.fixture
-def run(tmp_path, digits, script):
-    """Runs a script in this process, on the digits 0 to 3."""
+def run(tmp_path, digits, script, capsys, monkeypatch):
+    """Runs an example on the digits 0 to 3, and returns what it printed."""
     train, test = digits.y_train < 4, digits.y_test < 4
     arrays = {"x_train": digits.x_train[train], "y_train": digits.y_train[train]}
     np.savez(
         tmp_path / "four.npz", **arrays, x_test=digits.x_test[test], y_test=digits.y_test[test]
     )
+    monkeypatch.chdir(tmp_path)
 
-    def run(path, *options):
-        shared = [f"--data={tmp_path / 'four.npz'}", f"--output={tmp_path}", "--noprogress"]
-        script(path, *shared, f"--json={tmp_path / 'out.json'}", *options)
-        return json.loads((tmp_path / "out.json").read_text())
+    def run(name, *options):
+        script(name, "--data=four.npz", *options)
+        return capsys.readouterr().out
 
     return run
+
+
+def accuracy(printed):
+    return float(re.search(r"Accuracy: ([\d.]+)", printed)[1])
 
 
 def test_disjoint_mnist_from_the_command_line(tmp_path):
@@ -37,69 +40,45 @@ def test_disjoint_mnist_from_the_command_line(tmp_path):
     done = subprocess.run(
         [sys.executable, *command], capture_output=True, text=True, cwd=ROOT, env=environment
     )
-    printed = done.stdout
-    assert "conceptor: accuracy (%) on MNIST sample" in printed
+    assert "conceptor: accuracy (%) on MNIST sample" in done.stdout
     # On some processors TensorFlow announces oneDNN, whatever its log level.
     assert all(re.search("oneDNN|absl::InitializeLog", x) for x in done.stderr.splitlines())
-    assert re.search(r"Task 2 of 2: classes 5-9 \(about \d+ \w+ left\)", printed)
-    assert re.search(r"finetune, seed 0, 1 to run \(about", printed) and "Epoch" not in printed
-    assert f"Results: {tmp_path / 'disjoint_mnist.json'}" in printed
-    report = json.loads((tmp_path / "disjoint_mnist.json").read_text())
-    assert report["conceptor"]["accuracy"] > 80
-    assert (
-        report["finetune"]["runs"][0]["forgetting"] > report["conceptor"]["runs"][0]["forgetting"]
-    )
+    last_rows = re.findall(r"^\W*classes 5-9\W+([\d.]+)\W+([\d.]+)", done.stdout, re.MULTILINE)
+    protected, tuned = np.array(last_rows, float)
+    assert protected.min() > 80 and protected[0] > tuned[0]
     for name in ("disjoint_mnist.png", "disjoint_mnist.keras", "disjoint_mnist/saved_model.pb"):
         assert (tmp_path / name).exists()
 
 
-def test_permuted_mnist_keeps_finished_seeds(run, capsys):
-    options = ["examples/permuted_mnist.py", "--width=32", "--methods=cab", "--shared_head"]
-    first = run(*options)["cab"]
-    assert first["accuracy"] > 80
-    capsys.readouterr()
-    both = run(*options, "--seeds=2")["cab"]
-    assert capsys.readouterr().out.count("done already") == 1
-    assert both["runs"][0] == first["runs"][0] and both["std"] > 0
-    run(*options, "--epochs=1")
-    assert "done already" not in capsys.readouterr().out
+def test_permuted_mnist(run):
+    assert accuracy(run("permuted_mnist", "--width=32", "--method=cab")) > 80
 
 
-def test_one_vs_all_mnist(run):
-    options = ["--width=32", "--epochs=3", "--methods=joint,last_layer,conceptor"]
-    report = run("examples/one_vs_all_mnist.py", *options)
-    assert report["joint"]["accuracy"] > 85
-    assert min(report[name]["accuracy"] for name in ("last_layer", "conceptor")) > 40
+@pytest.mark.parametrize(
+    ("method", "least"), [("joint", 85), ("last_layer", 40), ("conceptor", 40)]
+)
+def test_one_vs_all_mnist(run, method, least):
+    printed = run("one_vs_all_mnist", "--width=32", "--epochs=3", f"--method={method}")
+    assert accuracy(printed) > least
 
 
 def test_one_vs_all_mnist_with_other_ingredients(run):
-    options = ["examples/one_vs_all_mnist.py", "--width=16", "--epochs=3", "--methods=joint"]
+    options = ["one_vs_all_mnist", "--width=16", "--epochs=3", "--method=joint"]
     variations = ["--loss=squared", "--activation=tanh", "--optimizer=sgd"]
-    scores = [run(*options, *each)["joint"]["accuracy"] for each in ([], *zip(variations))]
+    scores = [accuracy(run(*options, *each)) for each in ([], *zip(variations))]
     assert len(set(scores)) == 4 and min(scores) > 40
 
 
-def test_one_vs_all_mnist_is_smaller_on_the_sample_unless_told(run, capsys):
-    report = run("examples/one_vs_all_mnist.py", "--data=sample", "--epochs=1", "--methods=joint")
-    assert report["joint"]["settings"] == {"epochs": 1, "width": 200}
-    assert "--width is 200 and not 800" in capsys.readouterr().out
-
-
-def test_weight_decay(run, capsys, tmp_path):
-    report = run("examples/weight_decay.py", "--width=64", "--epochs=40")
-    tails = [
-        np.mean(report[name]["runs"][0]["column_norms"][-16:])
-        for name in ("weight_decay", "no_decay")
-    ]
-    assert tails[0] < 0.8 * tails[1]
-    assert float(capsys.readouterr().out.split()[-1]) < 1e-8
-    assert (tmp_path / "weight_decay.png").exists()
+def test_weight_decay(run, tmp_path):
+    printed = run("weight_decay", "--width=64", "--epochs=40")
+    decayed, plain = map(float, re.findall(r"decay: ([\d.]+)", printed))
+    assert decayed < 0.8 * plain and float(printed.split()[-1]) < 1e-8
+    assert (tmp_path / "saved_models" / "weight_decay.png").exists()
 
 
 def test_class_incremental_mnist(run):
-    assert run("examples/class_incremental_mnist.py", "--methods=ridge")["ridge"]["accuracy"] > 92
+    assert accuracy(run("class_incremental_mnist")) > 92
 
 
 def test_split_cifar100_on_other_images(run):
-    report = run("examples/split_cifar100.py", "--tasks=2", "--epochs=5", "--methods=two_sided")
-    assert report["two_sided"]["accuracy"] > 85
+    assert accuracy(run("split_cifar100", "--tasks=2", "--epochs=5")) > 85

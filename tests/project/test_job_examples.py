@@ -4,7 +4,6 @@ import datetime
 import gzip
 import json
 import re
-import runpy
 
 import numpy as np
 import pytest
@@ -24,13 +23,13 @@ def test_new_intents_from_a_csv_to_a_served_model(script, tmp_path, capsys):
     ]
     (tmp_path / "own.csv").write_text("\n".join(["Text;Label", "", *rows]))
     options = [f"--data={tmp_path / 'own.csv'}", f"--output={tmp_path}", "--epochs=10"]
-    script("examples/new_intents.py", *options)
-    assert figure(capsys.readouterr().out, "Updated") > 95
+    script("new_intents", *options)
+    assert figure(capsys.readouterr().out, "Accuracy") > 95
     labels = json.loads((tmp_path / "new_intents/assets.extra/class_names.json").read_text())
     assert sorted(labels) == sorted(names)
 
 
-def test_twelve_months_of_a_pipeline(tmp_path, capsys, monkeypatch):
+def test_twelve_months_of_a_pipeline(script, tmp_path, capsys):
     rng = np.random.default_rng(0)
     for name, rows in (("train", 6000), ("test", 300)):
         lines = [
@@ -39,8 +38,7 @@ def test_twelve_months_of_a_pipeline(tmp_path, capsys, monkeypatch):
         ]
         (tmp_path / f"{name}.csv").write_text("\n".join(["text,category", *lines]))
     options = [f"--data={tmp_path}", f"--output={tmp_path}", "--epochs=6"]
-    monkeypatch.setattr("sys.argv", ["", *options])
-    runpy.run_module("monthly_pipeline")
+    script("monthly_pipeline", *options)
     printed = capsys.readouterr().out
     assert (
         re.findall(r"Month (\d+): rejected", printed) == ["7"] and figure(printed, "Updated") > 95
@@ -57,11 +55,9 @@ def test_drifting_sensors(script, tmp_path, capsys):
             for gas in rng.integers(3, size=200) + 3 * (number - 1):
                 values = enumerate(rng.normal(centres[gas]), 1)
                 print(f"{gas + 1};10.0", *(f"{i}:{x:.3f}" for i, x in values), file=file)
-    script("examples/drifting_sensors.py", f"--data={tmp_path}", "--epochs=20", "--keep=30")
+    script("drifting_sensors", f"--data={tmp_path}", "--epochs=20")
     printed = capsys.readouterr().out
-    assert figure(printed, "protected") > max(95, figure(printed, "finetuned"))
-    assert re.search(r"Update 1: .*On held-out data: [\d.]+%", printed)
-    assert figure(printed, "rehearsed") > 95
+    assert figure(printed, "Accuracy") > 95 and "Update 1: passed" in printed
 
 
 def test_forecast_bikes(script, tmp_path, capsys):
@@ -71,9 +67,9 @@ def test_forecast_bikes(script, tmp_path, capsys):
         day = datetime.date(2011, 3, 20) + datetime.timedelta(hour // 24)
         lines.append(f"{day},{hour % 24},{100 + 100 * np.sin(hour * np.pi / 12):.0f},1,.5,.5,0,1")
     (tmp_path / "hour.csv").write_text("\n".join(lines))
-    script("examples/forecast_bikes.py", f"--data={tmp_path}", "--epochs=8")
+    script("forecast_bikes", f"--data={tmp_path}", "--epochs=8")
     printed = capsys.readouterr().out
-    assert max(figure(printed, x) for x in ("protected", "finetuned", "retrained")) < 30
+    assert figure(printed, "Error") < 30 and "Quarter 2: passed" in printed
 
 
 @pytest.mark.parametrize(
@@ -83,18 +79,20 @@ def test_forecast_bikes(script, tmp_path, capsys):
         ("drifting_sensors", "UCI"),
         ("forecast_bikes", "UCI"),
         ("language_model", "PolyAI"),
+        ("merge_models", "PolyAI"),
     ],
 )
 def test_without_its_data_an_example_says_where_to_get_it(name, source, script, tmp_path):
     with pytest.raises(SystemExit, match=source):
-        script(f"examples/{name}.py", f"--data={tmp_path / 'missing'}")
+        script(name, f"--data={tmp_path / 'missing'}")
 
 
 def test_new_photo_classes_from_folders(tmp_path, capsys, monkeypatch):
     """A small frozen net stands in for the download. Each class has its own colour."""
     import keras
-    import new_photo_classes
     from keras import layers
+
+    from examples import new_photo_classes
 
     def build(classes, size):
         trunk = [layers.Conv2D(16, 3, trainable=False), layers.GlobalAveragePooling2D()]
@@ -115,7 +113,7 @@ def test_new_photo_classes_from_folders(tmp_path, capsys, monkeypatch):
 
 
 def test_stable_index(tmp_path, capsys, monkeypatch):
-    import stable_index
+    from examples import stable_index
 
     rng = np.random.default_rng(0)
     for name, rows in (("train", 1500), ("test", 200)):
@@ -134,8 +132,9 @@ def test_stable_index(tmp_path, capsys, monkeypatch):
 def test_new_detector_class(tmp_path, capsys, monkeypatch):
     """A small frozen net stands in for the download. Each class has its own colour."""
     import keras
-    import new_detector_class
     from keras import layers
+
+    from examples import new_detector_class
 
     def backbone():
         stack = [

@@ -1,15 +1,12 @@
 """A rival that did not work would flatter the library, so each must beat fine-tuning."""
 
 import dataclasses
-import sys
 
 import keras
 import pytest
-from helpers import ROOT
 
 from keras_conceptor import scenarios
 
-sys.path.append(str(ROOT / "benchmarks"))
 pytestmark = [pytest.mark.slow, pytest.mark.jax_only]
 
 

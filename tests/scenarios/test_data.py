@@ -164,11 +164,11 @@ def test_tfds_downloads_once(served):
 
 
 def test_an_example_falls_back_to_the_sample_when_the_server_is_silent(served, monkeypatch, capsys):
-    from harness import experiment
+    from examples import disjoint_mnist
 
     served[0].shutdown()  # It still accepts connections, and never answers.
     monkeypatch.setattr(download, "_PATIENCE_SECONDS", 0.2)
-    assert experiment._load("tfds:mnist").name == "MNIST sample"
+    assert disjoint_mnist.read("tfds:mnist").name == "MNIST sample"
     assert "Cannot download" in capsys.readouterr().out
 
 
