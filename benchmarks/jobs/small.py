@@ -1,5 +1,6 @@
 """Small jobs for the review: losses of their own, updates of one class, and ordinary months."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
@@ -56,7 +57,7 @@ def small(
         return {name: score(predict(x), y) for name, (x, y) in sides.items()}
 
     parts, held = [train_rows(old), train_rows(new)], rows(test_rows(old), slice(1, None, 2))
-    return Job(build, parts, [1, 1], scores, loss, held=held, **{"epochs": 6} | settings)
+    return dataclasses.replace(Job(build, parts, [1, 1], scores, loss, 6, held=held), **settings)
 
 
 def dense(units: int, activation: str | None = None, *more: keras.Layer) -> list[keras.Layer]:

@@ -11,6 +11,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import h5py
 import keras
@@ -171,7 +172,7 @@ def auc(scores: list[np.ndarray]) -> float:
     return round(float(np.mean(found)), 3)
 
 
-def audit(data: Data, rows: int, start: Callable[[], keras.Model]) -> dict[str, object]:
+def audit(data: Data, rows: int, start: Callable[[], keras.Model]) -> dict[str, Any]:
     leaks, scores = set(), collections.defaultdict(list)
     for repeat in range(min(-(-MEMBERS // rows), MOST_REPEATS)):
         keras.utils.set_random_seed(repeat)

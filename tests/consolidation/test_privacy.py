@@ -1,4 +1,4 @@
-"""One consolidated file gives no row back, by the attacks of `benchmarks/privacy.py`."""
+"""One consolidated file gives no row back, by the attacks of `benchmarks/studies/privacy.py`."""
 
 import importlib
 
@@ -19,9 +19,7 @@ pytestmark = pytest.mark.tensorflow_only
 
 @pytest.fixture(scope="module")
 def audit():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(ROOT / "benchmarks")
-        return importlib.import_module("privacy")
+    return importlib.import_module("benchmarks.studies.privacy")
 
 
 def rows_of(kind, count, seed):

@@ -1,16 +1,14 @@
 """`merge`: one model from several that were trained apart."""
 
-import importlib
-import json
-import sys
+import re
 import warnings
+from types import SimpleNamespace
 
 import keras
 import layer_kinds
 import numpy as np
 import pytest
 import two_tasks
-from absl import flags
 from helpers import (
     ROOT,
     answers,
@@ -378,21 +376,12 @@ def test_what_cannot_be_merged(teams):
     assert kc.merge([a, twin], names=["base", "a", None]).task_names == ["base", "a", None]
 
 
-@pytest.fixture
-def example(monkeypatch):
-    """`examples/merge_models.py`, whose flags go again afterwards."""
-    importlib.import_module("harness.experiment")
-    known = set(flags.FLAGS)
-    yield importlib.import_module("merge_models")
-    flags.FLAGS.unparse_flags()
-    for name in set(flags.FLAGS) - known:
-        delattr(flags.FLAGS, name)
-    del sys.modules["merge_models"]
-
-
 @pytest.mark.tensorflow_only
 @pytest.mark.slow
-def test_the_example_on_a_tiny_random_encoder(example, monkeypatch, tmp_path, capsys):
+def test_the_example_and_its_benchmark_on_a_tiny_random_encoder(monkeypatch, tmp_path, capsys):
+    from benchmarks.studies import merging
+    from examples import merge_models as example
+
     def encoder():
         x = {key: keras.Input((3,), dtype="int32", name=key) for key in rows(0, 0)[0]}
         seeded = [keras.initializers.RandomNormal(stddev=0.3, seed=seed) for seed in range(2)]
@@ -406,13 +395,19 @@ def test_the_example_on_a_tiny_random_encoder(example, monkeypatch, tmp_path, ca
         return {"token_ids": ids, "padding_mask": np.ones_like(ids)}, np.sum(ids % 2, axis=1) // 2
 
     teams = [example.Team(f"team {i}", *(rows(i, seed) for seed in range(3))) for i in range(2)]
+    learn = example.learn
     monkeypatch.setattr(example, "encoder", encoder)
-    monkeypatch.setattr(example, "read", lambda folder: teams)
-    flags.FLAGS(["example", f"--data={tmp_path}", f"--output={tmp_path}", "--rate=0.05"])
-    example.main([])
-    report = json.loads((tmp_path / "merge_models.json").read_text())
+    monkeypatch.setattr(example, "read", lambda *_: teams)
+    monkeypatch.setattr(example, "learn", lambda team, *_: learn(team, rate=0.05))
+    monkeypatch.setattr(merging, "FLAGS", SimpleNamespace(output=tmp_path, fresh=0, validate=0))
+    report = merging.compare(teams, seed=0)
     rivals = ["mean of weights", "task arithmetic", "TIES", "RegMean"]
     assert list(report) == ["kept apart", "kc.merge", *rivals]
-    assert min(report["kept apart"] + report["kc.merge"]) > 95
-    assert min(report[name][0] for name in rivals) > 70
+    assert min(report["kept apart"], report["kc.merge"]) > 95
+    assert min(report[name] for name in rivals) > 70
     assert "TIES: keeps" in capsys.readouterr().out
+
+    monkeypatch.setattr("sys.argv", ["", f"--data={tmp_path}"])
+    example.main()
+    merged = re.findall(r"([\d.]+)% in the merged one", capsys.readouterr().out)
+    assert len(merged) == 2 and min(map(float, merged)) > 90

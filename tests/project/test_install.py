@@ -89,4 +89,4 @@ def test_the_quick_start_runs_as_installed_from_a_wheel_or_from_git(source, tmp_
     program = seeded + code_of(ROOT / "README.md") + OPTIONAL
     printed = python("-c", program, executable=executable, cwd=tmp_path, KERAS_BACKEND="tensorflow")
     assert "`plot` extra" in printed and "`data` extra" in printed and str(packages) in printed
-    assert float(printed.split("First task:")[1].split()[0]) > 0.9
+    assert float(printed.split("On all ten:")[1].split()[0]) > 0.9

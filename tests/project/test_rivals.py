@@ -11,8 +11,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.jax_only]
 
 
 def test_each_rival_forgets_less_than_fine_tuning(digits):
-    from rivals import RIVALS
-    from suites import SUITES, mlp
+    from benchmarks.studies.rivals import RIVALS
+    from benchmarks.studies.suites import SUITES, mlp
 
     suite = dataclasses.replace(
         SUITES["permuted"], make_layers=mlp(32), heads="separate", epochs=4, rate=0.02
@@ -37,7 +37,7 @@ def test_each_rival_forgets_less_than_fine_tuning(digits):
 
 
 def test_the_search_ends_on_the_best_peak_and_tries_both_its_neighbours():
-    from rivals import climb
+    from benchmarks.studies.rivals import climb
 
     heights = {1: 5, 2: 6, 3: 2, 4: 3, 5: 7, 6: 9, 7: 8, 8: 1}
     assert sorted(climb(list(heights), [2, 5], heights.get)) == [2, 4, 5, 6, 7]
