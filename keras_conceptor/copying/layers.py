@@ -141,4 +141,6 @@ def _own_objects(layer: keras.Layer) -> dict[str, Any]:
     ]
     named = (each if hasattr(each, "__name__") else type(each) for each in (layer, *used))
     own = (getattr(each, "stock_class", each) for each in named)
-    return {x.__name__: x for x in own if not getattr(x, "__module__", "").startswith("keras.")}
+    return {
+        x.__name__: x for x in own if not str(getattr(x, "__module__", "")).startswith("keras.")
+    }

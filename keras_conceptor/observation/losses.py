@@ -56,7 +56,9 @@ def has_compiled_loss(model: keras.Model) -> bool:
 def has_stock_loss(model: keras.Model) -> bool:
     """Whether all of it is Keras's own, so that labels are known to mean what they usually do."""
     compiled = [x for x in keras.tree.flatten(internals.compile_arguments(model).get("loss")) if x]
-    modules = ["keras." if isinstance(x, str) else getattr(x, "__module__", "") for x in compiled]
+    modules = [
+        "keras." if isinstance(x, str) else str(getattr(x, "__module__", "")) for x in compiled
+    ]
     is_own = has_own_step(model) or has_own_loss(model)
     return bool(modules) and all(x.startswith("keras.") for x in modules) and not is_own
 

@@ -135,6 +135,6 @@ def _limit(output: keras.KerasTensor, loss: Any, has_heads: bool) -> Limit | Non
     if "crossentropy" not in name.lower() or len(output.shape) < 2 or output.shape[axis] is None:
         return None
     ignored = losses.setting(loss, "ignore_class")
-    is_stock = isinstance(loss, str) or getattr(loss, "__module__", "").startswith("keras.")
+    is_stock = isinstance(loss, str) or str(getattr(loss, "__module__", "")).startswith("keras.")
     width = None if has_heads else output.shape[axis]
     return Limit(width, len(output.shape), axis, "sparse" in name.lower(), ignored, is_stock)
