@@ -40,6 +40,7 @@ test-oldest:
 		keras-hub==0.26.0 jax==0.7.2 pytest pandas scipy pillow absl-py
 	.venv-oldest/bin/pip install --quiet --no-deps keras==3.12.0
 	KERAS_BACKEND=tensorflow .venv-oldest/bin/pytest -q -p no:cacheprovider -m short $(ARGS)
+	KERAS_BACKEND=jax .venv-oldest/bin/pytest -q -p no:cacheprovider -m short tests/project/test_docs.py
 
 # On whatever GPU or TPU the Keras of PYTHON finds. That needs pytest and the `benchmarks` extra.
 test-accelerator:

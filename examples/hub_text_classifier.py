@@ -15,11 +15,14 @@ import numpy as np
 
 import keras_conceptor as kc
 
+BERT = "hf://google/bert_uncased_L-2_H-128_A-2"
+#: BERT-tiny comes without a tokenizer's settings. This preset has them, for the same words.
+TOKENIZER = "hf://sentence-transformers/all-MiniLM-L6-v2"
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--preset", default="hf://google/bert_uncased_L-2_H-128_A-2")
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--rate", type=float, default=5e-4)
     parser.add_argument("--output", type=Path, default=Path("saved_models"))
@@ -41,8 +44,9 @@ def main() -> None:
     known, later = names[: 2 * len(names) // 3], names[2 * len(names) // 3 :]
     is_old = np.isin(y, known)
 
-    classifier = keras_hub.models.TextClassifier.from_preset(options.preset, num_classes=len(known))
-    classifier.preprocessor.sequence_length = 32
+    words = keras_hub.models.TextClassifierPreprocessor.from_preset(TOKENIZER, sequence_length=32)
+    backbone = keras_hub.models.Backbone.from_preset(BERT)
+    classifier = keras_hub.models.BertTextClassifier(backbone, len(known), words)
     model = kc.protect(classifier, trained=False, class_names=known)
     model.compile(
         keras.optimizers.Adam(options.rate),

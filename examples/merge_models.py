@@ -16,6 +16,8 @@ import numpy as np
 import keras_conceptor as kc
 
 BERT, LENGTH, BATCH_SIZE = "hf://google/bert_uncased_L-2_H-128_A-2", 32, 32
+#: BERT-tiny comes without a tokenizer's settings. This preset has them, for the same words.
+TOKENIZER = "hf://sentence-transformers/all-MiniLM-L6-v2"
 Rows = tuple[dict[str, np.ndarray], np.ndarray]
 
 
@@ -38,7 +40,7 @@ def read(folder: Path, teams: int) -> list[Team]:
     import keras_hub
 
     encode = keras_hub.models.BertTextClassifierPreprocessor.from_preset(
-        BERT, sequence_length=LENGTH
+        TOKENIZER, sequence_length=LENGTH
     )
 
     def rows(table: dict[str, np.ndarray], intents: np.ndarray, wanted: np.ndarray | bool) -> Rows:

@@ -117,7 +117,7 @@ class Source:
         if self._weights_for_labels:
             y, weights = weights, None
         with _undistributed():
-            adapter = internals.data_adapter(x, y, weights, batch_size)
+            adapter = internals.data_adapter(each(_text_as_tensor, x), y, weights, batch_size)
         if hasattr(keras.tree.flatten(x)[0], "shape"):
             self.size = min(keras.tree.flatten(x)[0].shape[0], (steps or 2**62) * batch_size)
         self._batches = _one_epoch(adapter, steps)
@@ -321,6 +321,15 @@ def _as_arrays(data: Any) -> Any:
         return x.astype(object) if isinstance(x, np.ndarray) and x.dtype.kind in "US" else x
 
     return each(as_objects, data)
+
+
+def _text_as_tensor(x: Any) -> Any:
+    """Keras's adapters take an array of text only on TensorFlow, and a tensor of it anywhere."""
+    if not (isinstance(x, np.ndarray) and x.dtype == object and isinstance(next(x.flat, 0), str)):
+        return x
+    import tensorflow as tf
+
+    return tf.constant(x)
 
 
 def _with_rank(array: np.ndarray | None, spec: keras.KerasTensor) -> np.ndarray | None:

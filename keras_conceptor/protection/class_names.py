@@ -102,7 +102,8 @@ def unknown(name: str, names: Sequence[str]) -> ValueError:
     (nearest,) = difflib.get_close_matches(name.strip().casefold()[:200], folded, 1, 0)
     return ValueError(
         f"The model has no class {str(name)!r:.200}. The nearest is {folded[nearest]!r}. If the "
-        "class is new, add it first with `add_classes`."
+        "class is new, add it first with `add_classes`. If it was merged, renamed or removed, as "
+        "`history` would show, relabel or drop its rows."
     )
 
 
