@@ -98,8 +98,9 @@ def assert_goes_on(model, file):
         return
     fixed = [weight for layer in fixed_layers(model, file) for weight in layer.weights]
     before = list(map(np.array, fixed))
+    y = 1 - y  # The file's last layer is already solved for its own labels.
     loss = float(model.loss(y, answers(model, -x, 1)))
-    fit(model, -x, y, epochs=10)  # One step would show only the refit, which serves old rows too.
+    fit(model, -x, y, epochs=10)  # The first steps follow the saved momentum.
     assert float(model.loss(y, answers(model, -x, 1))) < loss
     assert_same(list(map(np.array, fixed)), before)
     if f"{name}_settled" in expected:
