@@ -52,7 +52,7 @@ def test_drifting_sensors(script, tmp_path, capsys):
     centres = rng.normal(0, 1, (6, 128))
     for number, opener, suffix in ((1, open, ""), (2, gzip.open, ".gz")):
         with opener(tmp_path / f"batch{number}.dat{suffix}", "wt") as file:
-            for gas in rng.integers(3, size=200) + 3 * (number - 1):
+            for gas in rng.integers(3, size=1000) + 3 * (number - 1):
                 values = enumerate(rng.normal(centres[gas]), 1)
                 print(f"{gas + 1};10.0", *(f"{i}:{x:.3f}" for i, x in values), file=file)
     script("drifting_sensors", f"--data={tmp_path}", "--epochs=20")
@@ -69,7 +69,8 @@ def test_forecast_bikes(script, tmp_path, capsys):
     (tmp_path / "hour.csv").write_text("\n".join(lines))
     script("forecast_bikes", f"--data={tmp_path}", "--epochs=8")
     printed = capsys.readouterr().out
-    assert figure(printed, "Error") < 30 and "Quarter 2: passed" in printed
+    # No Gaussian stands in for a pure wave, and the review says so.
+    assert figure(printed, "Error") < 30 and "Quarter 2: unverified" in printed
 
 
 @pytest.mark.parametrize(
@@ -102,7 +103,7 @@ def test_new_photo_classes_from_folders(tmp_path, capsys, monkeypatch):
     rng = np.random.default_rng(0)
     for label, colour in enumerate(200 * np.vstack([np.eye(3), 1 - np.eye(3)])):
         (folder := tmp_path / str(label // 2) / f"kind {label}").mkdir(parents=True)
-        for index in range(36):
+        for index in range(48):  # A review needs 30 held-out rows of each side.
             image = colour + rng.uniform(0, 55, (8, 8, 3))
             keras.utils.save_img(folder / f"{index}.png", image, scale=False)
     monkeypatch.setattr(new_photo_classes, "build", build)
