@@ -13,8 +13,9 @@ from keras_conceptor.observation.labels import Labels
 from keras_conceptor.observation.observer import Observation, Observer
 from keras_conceptor.observation.sampling import Reservoir
 
-# Enough of a task to describe it: this many examples of each class, or of none, and in all.
-_ROWS_PER_CLASS, _ROWS_OF_NO_CLASS, _MOST_ROWS, _FEATURE_FLOATS = 1500, 15_000, 2**15, 2**24
+# Enough of a task to describe it: this many examples of each class, at least and at most. Few
+# classes have more components each, which need the rows: a point or two over five pairs of classes.
+_ROWS_PER_CLASS, _FEWEST_ROWS, _MOST_ROWS, _FEATURE_FLOATS = 1500, 15_000, 2**15, 2**24
 
 
 class Census:
@@ -32,7 +33,7 @@ class Census:
         self.observer, self.rng = observer, rng
         self.losses = [loss for loss in observer.losses if loss.family != "none"]
         sample = functools.partial(
-            Reservoir, rng, _MOST_ROWS, by_group=(_ROWS_OF_NO_CLASS, _ROWS_PER_CLASS)
+            Reservoir, rng, _MOST_ROWS, by_group=(_FEWEST_ROWS, _ROWS_PER_CLASS)
         )
         self.inputs, self.entries = sample(), sample()
         self.features = [sample(_FEATURE_FLOATS) for _ in self.losses]

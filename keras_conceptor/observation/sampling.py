@@ -19,7 +19,7 @@ class Reservoir:
 
     Args:
         rows, floats: The most that the sample holds.
-        by_group: The rows that it makes room for once group 0 has come, and for each other group.
+        by_group: The rows that it makes room for at least, and for each group.
     """
 
     def __init__(
@@ -44,9 +44,8 @@ class Reservoir:
 
     @property
     def room(self) -> int:
-        first, other = self.by_group
-        wanted = first * self.passed[:1].any() + other * np.count_nonzero(self.passed[1:])
-        return min(int(wanted), self.rows)
+        least, per_group = self.by_group
+        return min(max(least, per_group * int(np.count_nonzero(self.passed))), self.rows)
 
     def add(
         self,

@@ -67,6 +67,14 @@ def test_a_sample_keeps_a_rare_class_whole_and_stands_for_all_rows():
     assert batch.x[found == 0].mean() == pytest.approx(10_000, rel=0.1)
 
 
+def test_few_classes_are_described_from_as_many_rows_as_ten():
+    x, y = np.random.default_rng(0).normal(size=(12_000, 40)).astype("f"), np.arange(12_000) % 2
+    model = kc.protect(keras.Sequential([keras.Input((40,)), layers.Dense(2, "softmax")]))
+    model.compile("adam", "sparse_categorical_crossentropy")
+    model.consolidate(x, y, verbose=0)
+    assert len(memory_of(Protection.of(model)).components) > 50  # 1,500 rows a class allow 50.
+
+
 def test_features_follow_a_linear_change_of_the_trunk():
     rng, y = np.random.default_rng(0), np.arange(2000) % 2
     rows, turn = (
