@@ -139,6 +139,11 @@ def assert_same(first, second):
         np.testing.assert_array_equal(a, b)
 
 
+def tensorflow():
+    """A machine with an accelerator may have only JAX or PyTorch, and skips what needs this."""
+    return pytest.importorskip("tensorflow")
+
+
 def python(*arguments, executable=sys.executable, cwd=ROOT, **environment):
     """Runs Python in a new process and returns what it printed."""
     done = subprocess.run(

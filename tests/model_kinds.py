@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import keras
 import two_tasks
+from helpers import tensorflow
 from keras import layers, ops
 
 register = keras.saving.register_keras_serializable("tests")
@@ -126,8 +127,7 @@ class Autoencoder(keras.Model):
         return getattr(self, f"step_on_{keras.backend.backend()}")(*arguments)
 
     def step_on_tensorflow(self, data):
-        import tensorflow as tf
-
+        tf = tensorflow()
         with tf.GradientTape() as tape:
             loss = self.free_energy(*data)
         weights = self.trainable_weights

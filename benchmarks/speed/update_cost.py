@@ -4,6 +4,7 @@ Each side runs in a new process, and is timed
 from its first use of Keras to its saved file. Run it on an idle machine.
 """
 
+import contextlib
 import importlib
 import multiprocessing
 import re
@@ -94,7 +95,8 @@ class Run:
         for category in (kc.CapacityWarning, kc.DriftWarning):
             warnings.simplefilter("ignore", category)
         keras.utils.set_random_seed(0)
-        importlib.import_module("tensorflow")  # Keras does so on loading, whatever the back end.
+        with contextlib.suppress(ImportError):  # Keras tries it on loading, whatever the back end.
+            importlib.import_module("tensorflow")
         data = self.rows({"first": "old", "retraining": "all"}.get(side, "new"))
         start = time.perf_counter()
         model = getattr(self, side)(*data)

@@ -4,7 +4,6 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-import tensorflow as tf
 from helpers import (
     METHODS,
     answers,
@@ -13,6 +12,7 @@ from helpers import (
     learn,
     mlp,
     snapshot,
+    tensorflow,
     toy,
 )
 from numpy.testing import assert_allclose
@@ -40,6 +40,7 @@ class Batches(keras.utils.PyDataset):
 
 
 def dataset(*parts):
+    tf = tensorflow()
     return tf.data.Dataset.from_tensor_slices(parts if len(parts) > 1 else parts[0]).batch(16)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from helpers import answers, learn, mlp, python, toy
+from helpers import answers, learn, mlp, python, tensorflow, toy
 from numpy.testing import assert_allclose
 
 import keras_conceptor as kc
@@ -118,8 +118,7 @@ def test_onnx(model, tmp_path):
 
 @pytest.mark.jax_only
 def test_export_with_a_layer_after_the_heads(tmp_path):
-    import tensorflow as tf
-
+    tf = tensorflow()
     model = kc.ConceptorSequential(
         [keras.Input((200,)), kc.TaskHeads(4), keras.layers.Reshape((2, 2))]
     )

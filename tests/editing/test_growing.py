@@ -5,7 +5,7 @@ import runpy
 import keras
 import numpy as np
 import pytest
-from helpers import BACKEND, ROOT, answers, logits_loss, score, shared_out
+from helpers import BACKEND, ROOT, answers, logits_loss, score, shared_out, tensorflow
 from keras import layers
 
 import keras_conceptor as kc
@@ -102,8 +102,7 @@ def several_tables():
 
 
 def table(towns, shops):
-    import tensorflow as tf
-
+    tf = tensorflow()
     rng = np.random.default_rng(0)
     x = {"town": rng.choice(towns, (32, 1)), "shop": rng.choice(shops, (32, 1))}
     x["age"] = rng.normal(size=(32, 1)).astype("float32")

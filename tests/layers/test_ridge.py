@@ -7,6 +7,7 @@ from helpers import (
     fit,
     logits_loss,
     score,
+    tensorflow,
     toy,
 )
 from numpy.testing import assert_allclose
@@ -153,8 +154,7 @@ def test_a_grown_head_is_saved_stripped_and_goes_on(make, tmp_path):
 
 
 def test_export_serves_the_random_features(tmp_path):
-    import tensorflow as tf
-
+    tf = tensorflow()
     model = taught(kc.grow(taught(solver(), [0, 1]), "head", 2), [2, 3])
     model.export(tmp_path / "served")
     served = tf.saved_model.load(str(tmp_path / "served"))

@@ -13,6 +13,7 @@ from helpers import (
     mlp,
     score,
     shared_out,
+    tensorflow,
     toy,
 )
 from numpy.testing import assert_allclose
@@ -69,8 +70,7 @@ def test_equation_5_and_its_gradient_with_fresh_probes(cls, jit):
         return method.probes(site)
 
     if jit and keras.backend.backend() == "tensorflow":
-        import tensorflow as tf
-
+        tf = tensorflow()
         draw = tf.function(draw, jit_compile=True)  # XLA has a random generator of its own.
 
     seen = []

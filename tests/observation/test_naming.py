@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import blobs
+from helpers import blobs, tensorflow
 from keras import layers
 
 import keras_conceptor as kc
@@ -32,8 +32,7 @@ class Batches(keras.utils.PyDataset):
 
 
 def dataset(y, class_names=None):
-    import tensorflow as tf
-
+    tf = tensorflow()
     data = tf.data.Dataset.from_tensor_slices((X, y)).batch(100)
     if class_names:
         data.class_names = class_names

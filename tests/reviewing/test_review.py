@@ -5,7 +5,7 @@ import pickle
 import keras
 import numpy as np
 import pytest
-from helpers import CENTRES, answers, assert_same, blobs, fit, mlp
+from helpers import CENTRES, answers, assert_same, blobs, fit, mlp, tensorflow
 from keras import layers
 
 import keras_conceptor as kc
@@ -210,7 +210,7 @@ def test_rows_are_held_out_by_class():
 
 
 def test_batches_are_held_out_only_if_they_stay_the_same():
-    import tensorflow as tf
+    tf = tensorflow()
 
     class Batches(keras.utils.PyDataset):
         def __len__(self):
@@ -231,8 +231,7 @@ def test_batches_are_held_out_only_if_they_stay_the_same():
 
 @pytest.mark.parametrize("place", [2, 4])
 def test_a_class_that_lies_in_one_batch_is_not_held_out(model, place):
-    import tensorflow as tf
-
+    tf = tensorflow()
     parts = [blobs([4 if index == place else 3], 90, index) for index in range(5)]
     data = tf.data.Dataset.from_tensor_slices(tuple(map(np.concatenate, zip(*parts, strict=True))))
     wider = kc.add_classes(model, 2)

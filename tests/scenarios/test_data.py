@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from helpers import tensorflow
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
@@ -173,7 +174,7 @@ def test_an_example_falls_back_to_the_sample_when_the_server_is_silent(served, m
 
 
 def test_tfds_images_of_several_sizes_are_not_padded(tmp_path, monkeypatch):
-    import tensorflow as tf
+    tf = tensorflow()
     import tensorflow_datasets as tfds
 
     def white():

@@ -6,8 +6,7 @@ import threading
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
-from helpers import answers, logits_loss, shared_out
+from helpers import answers, logits_loss, shared_out, tensorflow
 from keras import layers
 
 import keras_conceptor as kc
@@ -29,6 +28,7 @@ def batches(x, y):
 
 
 def dataset(x, y):
+    tf = tensorflow()
     return tf.data.Dataset.from_tensor_slices((x, y)).batch(SIZE)
 
 

@@ -7,8 +7,18 @@ import keras
 import numpy as np
 import pytest
 import scipy.sparse
-import tensorflow as tf
-from helpers import ROOT, answers, assert_same, blobs, classifier, logits_loss, mlp, python, score
+from helpers import (
+    ROOT,
+    answers,
+    assert_same,
+    blobs,
+    classifier,
+    logits_loss,
+    mlp,
+    python,
+    score,
+    tensorflow,
+)
 from keras import layers, ops
 
 import keras_conceptor as kc
@@ -69,12 +79,12 @@ def test_a_model_of_any_class_can_be_pickled(build):
 
 
 FORMS = {
-    "sparse matrix": lambda: {"x": scipy.sparse.coo_matrix(X), "y": Y},
-    "sparse dataset": lambda: {
+    "sparse matrix": lambda tf: {"x": scipy.sparse.coo_matrix(X), "y": Y},
+    "sparse dataset": lambda tf: {
         "x": tf.data.Dataset.from_tensor_slices((tf.sparse.from_dense(X), Y)).batch(16)
     },
-    "validation list": lambda: {"x": X, "y": Y, "validation_data": [X, Y]},
-    "distributed": lambda: {
+    "validation list": lambda tf: {"x": X, "y": Y, "validation_data": [X, Y]},
+    "distributed": lambda tf: {
         "x": tf.distribute.OneDeviceStrategy("cpu").experimental_distribute_dataset(
             tf.data.Dataset.from_tensor_slices((X, Y)).batch(32)
         )
@@ -86,7 +96,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_update_takes_what_fit_takes(first, form):
     model = kc.add_classes(first, 2)
-    kc.update(model, **FORMS[form](), **QUIET)
+    kc.update(model, **FORMS[form](tensorflow()), **QUIET)
     assert score(model, X, Y) > 90
 
 
@@ -136,7 +146,7 @@ class Siamese(keras.Model):
         return ops.sum((anchor - near) ** 2, -1), ops.sum((anchor - far) ** 2, -1)
 
     def train_step(self, triplet):
-        with tf.GradientTape() as tape:
+        with tensorflow().GradientTape() as tape:
             near, far = self(triplet)
             loss = ops.mean(ops.relu(near - far + 0.5))
         self.optimizer.apply(tape.gradient(loss, self.trainable_weights), self.trainable_weights)
@@ -145,6 +155,7 @@ class Siamese(keras.Model):
 
 @pytest.mark.tensorflow_only
 def test_batches_of_triplets_under_an_own_step():
+    tf = tensorflow()
     old, new = ((x, x + 0.1, x[::-1]) for x in (X[:128], -X[:128]))
     changes = []
     for gamma in (0, 50):
@@ -161,7 +172,7 @@ def test_batches_of_triplets_under_an_own_step():
 @pytest.mark.jax_only
 @pytest.mark.parametrize("validation_split", [0, 0.1])
 def test_update_reads_a_dataset_once_an_epoch_and_twice_more(first, validation_split):
-    reads = []
+    tf, reads = tensorflow(), []
 
     def batches():
         for start in range(0, 320, 4):

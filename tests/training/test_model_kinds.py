@@ -8,7 +8,7 @@ import model_kinds
 import numpy as np
 import pytest
 import two_tasks
-from helpers import python
+from helpers import python, tensorflow
 from keras import layers, ops
 from model_kinds import KINDS, hidden, out
 from numpy.testing import assert_allclose, assert_array_equal
@@ -103,8 +103,7 @@ def test_strip_grow_rollback_and_export(name, tmp_path):
     assert_close(predict(grown, tasks.old_x), tasks.old_y)
 
     if BACKEND != "torch":
-        import tensorflow as tf
-
+        tf = tensorflow()
         model.export(tmp_path / "served")
         served = tf.saved_model.load(tmp_path / "served")
         assert_close(served.serve(tasks.old_x), tasks.old_y)
@@ -201,7 +200,7 @@ def step_by_hand(model, optimizer, x, y, with_losses):
         return loss_of(model(x, training=True), model.losses if with_losses else [])
 
     if BACKEND == "tensorflow":
-        import tensorflow as tf
+        tf = tensorflow()
 
         @tf.function(autograph=False)
         def step():
@@ -416,8 +415,7 @@ def texts(words, seed):
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="Text inside a model needs TensorFlow.")
 @pytest.mark.slow
 def test_text_in_every_mode_and_new_words(tmp_path):
-    import tensorflow as tf
-
+    tf = tensorflow()
     modes = ("int", "multi_hot", "count", "tf_idf")
     (old_x, _), (new_x, picks) = texts(["ant", "bee", "cat"], 0), texts(["ant", "dog", "eel"], 1)
     inputs, outputs = keras.Input((), dtype="string"), {}

@@ -6,8 +6,7 @@ from unittest import mock
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
-from helpers import answers, assert_same, blobs, classifier, score, values
+from helpers import answers, assert_same, blobs, classifier, score, tensorflow, values
 from keras.callbacks import LambdaCallback
 
 import keras_conceptor as kc
@@ -77,7 +76,7 @@ def test_callbacks_that_only_look_or_clear_the_session_change_nothing(first):
 @pytest.mark.jax_only
 @pytest.mark.parametrize("is_endless", [True, False])
 def test_short_epochs_give_the_same_update_and_all_is_consolidated(first, is_endless):
-    data = tf.data.Dataset.from_tensor_slices(NEW).batch(20)
+    data = tensorflow().data.Dataset.from_tensor_slices(NEW).batch(20)
     data, found = data.repeat() if is_endless else data, []
     for steps in (8, 2):
         model = kc.add_classes(first, 2)
@@ -89,7 +88,10 @@ def test_short_epochs_give_the_same_update_and_all_is_consolidated(first, is_end
 
 @pytest.mark.jax_only
 def test_restoring_the_best_epoch_does_not_shorten_what_is_consolidated(first):
-    model, data = kc.add_classes(first, 2), tf.data.Dataset.from_tensor_slices(NEW).batch(20)
+    model, data = (
+        kc.add_classes(first, 2),
+        tensorflow().data.Dataset.from_tensor_slices(NEW).batch(20),
+    )
     best = keras.callbacks.EarlyStopping("loss", patience=8, restore_best_weights=True)
     kc.update(model, data.repeat(), steps_per_epoch=2, epochs=4, callbacks=[best], verbose=0)
     assert model.layers[1].sites[0].task_weight == pytest.approx(1 + 160 / 360)
