@@ -190,6 +190,8 @@ def _leaves(value: Any) -> Iterator[Any]:
 
 
 def _text(label: object) -> str:
+    if _is_missing(label):
+        raise ValueError("A label is missing (`None` or NaN). Leave out the rows that have none.")
     return label.decode() if isinstance(label, bytes) else str(label)
 
 
@@ -199,8 +201,12 @@ def _has_text(labels: Any) -> bool:
         if "string" not in str(dtype):
             return False
     # A missing label may come first, and an example may have no names at all.
-    known = (x for x in _leaves(_rows(labels)) if x is not None and not isinstance(x, float))
+    known = (x for x in _leaves(_rows(labels)) if not (isinstance(x, float) or _is_missing(x)))
     return isinstance(next(known, None), str | bytes)
+
+
+def _is_missing(label: object) -> bool:
+    return not isinstance(label, str) and str(label) in ("None", "nan", "<NA>")
 
 
 class _Changed(keras.utils.PyDataset):

@@ -45,15 +45,18 @@ def output_layers(model: keras.Model) -> list[keras.Layer | None]:
     """For each output in turn, the protected `Dense` or 1×1 convolution that is last before it."""
     if not structure.has_graph(model):
         return [_last_in(model)]
-    last = []
-    for output in model.outputs:
-        layer, inputs = internals.producer(output)
-        while len(inputs) == 1 and not (
-            isinstance(layer, keras.Layer) and structure.variables_of(layer)
-        ):
-            layer, inputs = internals.producer(inputs[0])
-        last.append(_last_in(layer) if isinstance(layer, keras.Layer) else None)
-    return last
+    last = map(last_with_weights, model.outputs)
+    return [_last_in(layer) if isinstance(layer, keras.Layer) else None for layer in last]
+
+
+def last_with_weights(output: keras.KerasTensor) -> Any:
+    """The nearest layer before a symbolic output that has weights, or what joins several paths."""
+    layer, inputs = internals.producer(output)
+    while len(inputs) == 1 and not (
+        isinstance(layer, keras.Layer) and structure.variables_of(layer)
+    ):
+        layer, inputs = internals.producer(inputs[0])
+    return layer
 
 
 def _last_in(owner: keras.Layer) -> keras.Layer | None:

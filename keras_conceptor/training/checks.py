@@ -8,9 +8,10 @@ import numpy as np
 
 from keras_conceptor.backend import internals
 from keras_conceptor.layers import ridge
+from keras_conceptor.layers.heads import TaskHeads
 from keras_conceptor.observation import batches, losses
 from keras_conceptor.protection import structure
-from keras_conceptor.protection.outputs import old_widths
+from keras_conceptor.protection.outputs import last_with_weights, old_widths
 from keras_conceptor.protection.protection import Protection
 
 
@@ -19,7 +20,7 @@ class Limit:
     """The classes of an output under a cross-entropy.
 
     Attributes:
-        width: `None` under `TaskHeads`, where each task has its own.
+        width: Under `TaskHeads` that of the task which will train, or `None` if it cannot be told.
         is_stock: Whether the loss is Keras's. One of the user's own may take NaN as a mark.
     """
 
@@ -55,7 +56,7 @@ def label_limits(protection: Protection) -> tuple[Any, list[Limit | None]]:
         outputs = protection.state.output_specs()
     compiled = losses.per_output(model, internals.compile_arguments(model).get("loss"), outputs)
     pairs = zip(keras.tree.flatten(outputs), compiled, strict=True)
-    return outputs, [_limit(output, loss, bool(protection.heads)) for output, loss in pairs]
+    return outputs, [_limit(protection, output, loss) for output, loss in pairs]
 
 
 def require_known_labels(
@@ -72,10 +73,14 @@ def require_known_labels(
         if limit.is_sparse:
             needed = np.max(labels, where=labels != limit.ignored, initial=0) + 1
         if limit.width is not None and needed > limit.width:
+            remedy = (
+                f"model.begin_task(units={needed:.0f})"
+                if protection.heads
+                else f"model = keras_conceptor.add_classes(model, {needed - limit.width:.0f})"
+            )
             raise ValueError(
                 f"The labels have {needed:.0f} classes, and the model's output has {limit.width}. "
-                "Make room for them first: `model = keras_conceptor.add_classes(model, "
-                f"{needed - limit.width:.0f})`."
+                f"Make room for them first: `{remedy}`."
             )
 
 
@@ -112,7 +117,7 @@ def require_labels_of_arrays(protection: Protection, y: Any) -> None:
     require_known_labels(protection, y, limits)
     if len(limits[1]) == 1 and (limit := limits[1][0]) and limit.is_sparse and limit.rank == 2:
         (labels,) = losses.per_output(protection.model, y, limits[0])
-        is_first = limit.width is not None and not protection.progress.started
+        is_first = not (protection.heads or protection.progress.started)
         if labels is not None and labels.dtype.kind in "iuf" and is_first:
             require_numbered_on(protection, np.isin(np.arange(limit.width or 0), labels))
 
@@ -129,12 +134,20 @@ def require_numbered_on(protection: Protection, is_marked: np.ndarray) -> None:
         )
 
 
-def _limit(output: keras.KerasTensor, loss: Any, has_heads: bool) -> Limit | None:
+def _limit(protection: Protection, output: keras.KerasTensor, loss: Any) -> Limit | None:
     name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
     axis = losses.setting(loss, "axis") or -1
     if "crossentropy" not in name.lower() or len(output.shape) < 2 or output.shape[axis] is None:
         return None
     ignored = losses.setting(loss, "ignore_class")
     is_stock = isinstance(loss, str) or str(getattr(loss, "__module__", "")).startswith("keras.")
-    width = None if has_heads else output.shape[axis]
+    width = _head_width(protection, output, axis) if protection.heads else output.shape[axis]
     return Limit(width, len(output.shape), axis, "sparse" in name.lower(), ignored, is_stock)
+
+
+def _head_width(protection: Protection, output: keras.KerasTensor, axis: int) -> int | None:
+    """JAX would skip a label beyond it, and PyTorch on a GPU would lose the whole model."""
+    heads = last_with_weights(output)
+    if not isinstance(heads, TaskHeads) or axis not in (-1, len(output.shape) - 1):
+        return None
+    return heads.units if protection.progress.open is None else heads.widths()[0]

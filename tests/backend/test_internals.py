@@ -24,7 +24,7 @@ def test_graphs():
 
 def test_masks_and_seeds():
     mask = internals.mask_of(layers.Embedding(3, 2, mask_zero=True)(np.array([[1, 0]])))
-    assert np.array(mask).tolist() == [[True, False]]
+    assert keras.ops.convert_to_numpy(mask).tolist() == [[True, False]]
     draws = [
         float(keras.random.normal((), seed=internals.FixedSeed(np.array(pair))))
         for pair in ([1, 2], [1, 2], [1, 3])

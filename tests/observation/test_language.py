@@ -162,7 +162,7 @@ def test_the_gradient_of_the_low_rank_penalty_is_the_full_one():
             return low_rank.cost(site), tapped, ()
 
     values = {name: np.array(weight) for name, weight in weights.items()}
-    found = backend.differentiate_taps(run)(values)[0]
+    found = backend.to_host(backend.differentiate_taps(run)(values)[0])
     factor, rest = (np.array(site.cache[key]) for key in ("curvature", "curvature_rest"))
     change = site.join(site.live_values()) - site.frozen_matrix()
     inputs = site.quadratic(site.moments).inputs.dense()

@@ -79,8 +79,13 @@ def test_an_unknown_name_is_refused_and_nothing_is_lost():
     for data in ((X, wrong), (dataset(wrong),), (dataset(Y, ["ant", "Bee ", "cat"]),)):
         with pytest.raises(ValueError, match="no class 'Bee '. The nearest is 'bee'"):
             kc.update(wider, *data, verbose=0)
-    with pytest.raises(ValueError, match="no class 'nan'"):
-        wider.fit(X[:2], pd.Series([np.nan, "ant"]), verbose=0)
+    for gap in (
+        pd.Series([np.nan, "ant"]),
+        ["ant", None],
+        pd.Series([None, "ant"], dtype="string"),
+    ):
+        with pytest.raises(ValueError, match="A label is missing"):
+            wider.fit(X[:2], gap, verbose=0)
     assert wider.class_names == [*NAMES, "dog"]
     for names in ("abc", ["a", "b"], ["a", "a", "b"], [1, 2, 3], {"x": NAMES}):
         with pytest.raises(ValueError, match="name"):

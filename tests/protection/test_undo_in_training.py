@@ -44,10 +44,12 @@ def assert_goes_on(model):
 
 
 @pytest.mark.short
-@pytest.mark.skipif(BACKEND == "jax", reason="JAX does not check labels")
-def test_a_label_out_of_range(model):
-    with pytest.raises(Exception, match="(?i)label|class|bounds"):
-        fit(model, NEW[0], np.where(np.arange(256) == 70, 3, NEW[1]))
+@pytest.mark.parametrize("in_batches", [False, True])
+def test_a_label_out_of_range(model, in_batches):
+    x, y = NEW[0], np.where(np.arange(256) == 70, 3, NEW[1])
+    batches = ((x[i : i + 32], y[i : i + 32]) for i in range(0, 256, 32))
+    with pytest.raises(ValueError, match=r"4 classes.*begin_task\(units=4\)"):
+        model.fit(batches, verbose=0) if in_batches else fit(model, x, y)
     assert_goes_on(model)
 
 

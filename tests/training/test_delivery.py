@@ -109,7 +109,9 @@ def updated(request):
     def update(way):
         model = kc.add_classes(first, 2)
         way(model, *drawn(seed, [3, 4], SIZE * STEPS))
-        return np.array(keras.ops.softmax(answers(model, drawn(seed, range(5), 200)[0])))
+        return keras.ops.convert_to_numpy(
+            keras.ops.softmax(answers(model, drawn(seed, range(5), 200)[0]))
+        )
 
     expected = update(arrays)
     assert np.mean(expected.argmax(axis=1) == drawn(seed, range(5), 200)[1]) > 0.8
