@@ -5,16 +5,14 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import keras
 import numpy as np
 from keras import ops
 
 import keras_conceptor as kc
+from benchmarks.ablations import PATCHES
 from benchmarks.job import Job, Predict, Scores, joined, rows
-from keras_conceptor.replay import tally
-from keras_conceptor.state.site import Site
 
 #: The index of each part that was learned, and the model after it.
 Models = Iterator[tuple[int, keras.Model]]
@@ -167,14 +165,10 @@ METHODS: dict[str, Callable[[Job, int], Models]] = {
     "rehearsed": functools.partial(tuned, keep=KEPT),
     "distilled": distilled,
     "nearest_mean": nearest_mean,
-    "no_penalty": functools.partial(
-        protected, patch=mock.patch.object(Site, "scale", lambda *_: 0.0)
-    ),
     "no_replay": functools.partial(protected, replay_weight=0),
-    "no_shift": functools.partial(
-        protected, patch=mock.patch.object(tally, "shift", lambda _, new, *rest: 0 * new)
-    ),
     "no_refit": functools.partial(protected, refit=False),
+    "no_shift_or_refit": functools.partial(protected, patch=PATCHES["no_shift"], refit=False),
+    **{name: functools.partial(protected, patch=patch) for name, patch in PATCHES.items()},
 }
 
 
