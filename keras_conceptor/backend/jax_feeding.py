@@ -17,13 +17,13 @@ import keras
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import internals, training_internals
 
 
 @contextlib.contextmanager
 def feeding(model: keras.Model, from_arrays: bool) -> Iterator[Callable[..., Any]]:
     feeder, own = _Feeder(model), (lambda batch: batch) if from_arrays else _copied
-    with internals.queueing_batches(model, feeder.take_from, own):
+    with training_internals.queueing_batches(model, feeder.take_from, own):
         yield feeder.call
 
 
@@ -44,7 +44,9 @@ class _Feeder:
         def fed(data: Any) -> Any:
             # `train_on_batch` has no queue, and waits for its step in any case.
             host = self.queue.popleft() if self.queue else data
-            with internals.showing(self.fixed, state[1]):  # The loop has taken their arrays.
+            with training_internals.showing(
+                self.fixed, state[1]
+            ):  # The loop has taken their arrays.
                 return self._execution(feed, data, host)
 
         # All are fed first, since the first step uses the state up.

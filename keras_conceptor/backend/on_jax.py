@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from jax.experimental import multihost_utils
 
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import training_internals
 from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.backend.jax_feeding import feeding as feeding
 
@@ -38,7 +38,7 @@ def readable(
     model: keras.Model, state: tuple[Any, ...], variables: list[keras.Variable]
 ) -> contextlib.AbstractContextManager[None]:
     values = dict(zip(map(id, model.non_trainable_variables), state[0][1], strict=True))
-    return internals.showing(variables, [values[id(each)] for each in variables])
+    return training_internals.showing(variables, [values[id(each)] for each in variables])
 
 
 def differentiate_taps(run: Callable[..., Any]) -> Callable[..., Any]:

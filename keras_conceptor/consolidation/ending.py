@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_conceptor import _checks, backend
-from keras_conceptor.backend import internals, processes
+from keras_conceptor.backend import internals, processes, training_internals
 from keras_conceptor.consolidation import (
     calibration,
     fullness,
@@ -151,7 +151,7 @@ def consolidate(
             for ridge, sums in ridges:
                 ridge.absorb(sums, weight or 1.0, decay)
             _close(protection, observer, task, share, decay)
-    internals.forget_restored_epoch(model)
+    training_internals.forget_restored_epoch(model)
 
 
 def _observer(protection: Protection, start: Batch, keep: int) -> Observer:

@@ -16,7 +16,7 @@ from keras import ops
 from scipy import special
 
 from keras_conceptor import backend
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import training_internals
 from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.consolidation import channels
 from keras_conceptor.consolidation.channels import Channels
@@ -90,7 +90,7 @@ class _Probe:
         self.weights = forward.state_of(self.model) if losses.has_own_loss(self.model) else []
         self.x = self.batch.x if losses.has_own_loss(self.model) else None
         self.other_rows = np.random.default_rng(0).permutation(len(self.batch))
-        if len(self.guesses) > 1 and not internals.has_built_metrics(self.model):
+        if len(self.guesses) > 1 and not training_internals.has_built_metrics(self.model):
             with backend.variable_scope(self.model):  # Keras now makes a metric for each output.
                 self._loss(*batches.each(batches.as_tensor, self._arguments({})))
         self.function = backend.differentiate_taps(self._tapped)
@@ -245,7 +245,7 @@ class _Probe:
         with scope, forward.managed(self.protection), forward.uncounted(model.metrics):
             if losses.has_own_loss(model):
                 return ops.cast(model.compute_loss(x, y, outputs, weights), "float32")
-            compiled: Any = internals.compiled_loss(model)
+            compiled: Any = training_internals.compiled_loss(model)
             return ops.cast(compiled(y, outputs, weights), "float32") * backend.num_replicas()
 
 

@@ -7,7 +7,7 @@ import keras
 from keras import layers
 
 from keras_conceptor import _checks
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import internals, training_internals
 from keras_conceptor.layers import RidgeHead
 from keras_conceptor.observation import losses
 from keras_conceptor.protection import paths, resizing
@@ -29,7 +29,7 @@ def are_labels(model: keras.Model, layer: keras.Layer) -> bool:
     if families & {"sigmoid", "softmax"}:
         return "sigmoid" in families
     # `consolidate` has read no loss of classes, so the names of the loss and the activation decide.
-    compiled = internals.compile_arguments(model).get("loss")
+    compiled = training_internals.compile_arguments(model).get("loss")
     compiled = losses.per_output(model, compiled, internals.output_structure(path.graph))
     names = [_name(x) for i, x in enumerate(compiled) if i in path.outputs]
     names += [_name(getattr(x, "activation", x)) for x in (layer, *path.between)]

@@ -3,7 +3,7 @@
 import keras
 
 from keras_conceptor import backend
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import training_internals
 from keras_conceptor.copying.graphs import Copier
 from keras_conceptor.layers.base import TaskLayer
 from keras_conceptor.protection import optimizers, resizing, structure
@@ -30,7 +30,7 @@ def duplicate(model: keras.Model) -> Protection:
 
 def compile_like(copy: keras.Model, model: keras.Model) -> None:
     """With the same settings, and a new optimizer and metrics."""
-    arguments = internals.compile_arguments(model)
+    arguments = training_internals.compile_arguments(model)
     if arguments and model.optimizer is not None:
         pairs = list(zip(*map(structure.variables_of, (model, copy)), strict=True))
         with backend.variable_scope(model):

@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 import keras
 import numpy as np
 
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import internals, training_internals
 from keras_conceptor.state import guard, legacy, records
 from keras_conceptor.state.matrix_site import DEFAULT_BUDGET_MB
 from keras_conceptor.state.progress import Progress
@@ -55,7 +55,7 @@ class TaskLayer(keras.Layer):
         # Keras would skip the tasks in a state tree without a word, and load the weights alone.
         name = f"conceptor_tripwire_{self.name}"
         tripwire = keras.Variable(0.0, trainable=False, aggregation="only_first_replica", name=name)
-        internals.refuse_arrays(tripwire, f"{Record.name}/paths", _NOT_ADOPTED)
+        training_internals.refuse_arrays(tripwire, f"{Record.name}/paths", _NOT_ADOPTED)
         internals.set_untracked(self, "_tripwire", lambda: tripwire)
 
     def __dir__(self) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 from keras import ops
 
 from keras_conceptor import backend
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import training_internals
 from keras_conceptor.protection import structure
 from keras_conceptor.state.output_loss import PROBE_DISTANCE, OutputLoss
 
@@ -42,7 +42,7 @@ def per_output(model: keras.Model, value: Any, outputs: Any) -> list[Any]:
 def setting(loss: Any, name: str) -> Any:
     """An argument of a loss, which Keras's own do not all keep as attributes; `None` if unknown."""
     arguments = (
-        internals.loss_arguments(loss)
+        training_internals.loss_arguments(loss)
         if isinstance(loss, keras.Loss)
         else getattr(loss, "keywords", {})
     )
@@ -50,12 +50,14 @@ def setting(loss: Any, name: str) -> Any:
 
 
 def has_compiled_loss(model: keras.Model) -> bool:
-    return internals.compile_arguments(model).get("loss") is not None
+    return training_internals.compile_arguments(model).get("loss") is not None
 
 
 def has_stock_loss(model: keras.Model) -> bool:
     """Whether all of it is Keras's own, so that labels are known to mean what they usually do."""
-    compiled = [x for x in keras.tree.flatten(internals.compile_arguments(model).get("loss")) if x]
+    compiled = [
+        x for x in keras.tree.flatten(training_internals.compile_arguments(model).get("loss")) if x
+    ]
     modules = [
         "keras." if isinstance(x, str) else str(getattr(x, "__module__", "")) for x in compiled
     ]
@@ -74,7 +76,7 @@ def read(
 
     What was measured `earlier` stands, unless a stock loss that needs no measuring has replaced it.
     """
-    arguments = internals.compile_arguments(model)
+    arguments = training_internals.compile_arguments(model)
     compiled, weights = (
         per_output(model, arguments.get(k), outputs) for k in ("loss", "loss_weights")
     )

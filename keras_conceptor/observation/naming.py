@@ -7,7 +7,7 @@ from typing import Any, Literal
 import keras
 import numpy as np
 
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import training_internals
 from keras_conceptor.observation import losses
 from keras_conceptor.protection import class_names
 from keras_conceptor.protection.outputs import losses_of, output_layers
@@ -155,7 +155,9 @@ def _by_output(model: keras.Model, y: Any, change: Callable[[_Coder, Any], Any])
 
 def _coder(protection: Protection, outputs: Any, index: int, names: list[str]) -> _Coder:
     model = protection.model
-    loss = losses.per_output(model, internals.compile_arguments(model).get("loss"), outputs)[index]
+    loss = losses.per_output(
+        model, training_internals.compile_arguments(model).get("loss"), outputs
+    )[index]
     kind = (
         loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)
     ).lower()

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_conceptor import backend
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import optimizer_internals
 from keras_conceptor.state import guard
 
 
@@ -42,7 +42,7 @@ def assigns_weights(optimizer: keras.Optimizer) -> bool:
 
 
 def has_stepped(optimizer: keras.Optimizer) -> bool:
-    return bool(np.array(internals.count_of(optimizer)))
+    return bool(np.array(optimizer_internals.count_of(optimizer)))
 
 
 def rates(optimizer: keras.Optimizer) -> dict[str, float]:
@@ -51,7 +51,7 @@ def rates(optimizer: keras.Optimizer) -> dict[str, float]:
 
 
 def rate_variables(model: keras.Model) -> list[keras.Variable]:
-    sources = map(internals.learning_rate_source, leaves(model))
+    sources = map(optimizer_internals.learning_rate_source, leaves(model))
     return [source for source in sources if isinstance(source, keras.Variable)]
 
 
@@ -59,7 +59,7 @@ def prepare(model: keras.Model) -> None:
     """Before training. Until the first step, the rate and the weights are the user's to set."""
     updating = leaves(model)
     for optimizer in updating:
-        source, known = internals.learning_rate_source(optimizer), rates(optimizer)
+        source, known = optimizer_internals.learning_rate_source(optimizer), rates(optimizer)
         if isinstance(source, keras.Variable) and not (known and has_stepped(optimizer)):
             known["initial"] = float(np.array(source))
     if any(map(assigns_weights, updating)) and not any(map(has_stepped, updating)):
@@ -90,8 +90,8 @@ def clear_state(model: keras.Model) -> None:
     for optimizer in (each for each in of(model) if each.built):
         with contextlib.ExitStack() as stack:
             for each in family(optimizer):
-                stack.enter_context(internals.on_trial(each))
-            _rebuild(model, optimizer, internals.optimizer_variables(optimizer))
+                stack.enter_context(optimizer_internals.on_trial(each))
+            _rebuild(model, optimizer, optimizer_internals.optimizer_variables(optimizer))
             fresh = optimizer.variables
         for variable, start in zip(optimizer.variables, fresh, strict=True):
             variable.assign(np.array(start))
@@ -105,11 +105,11 @@ def follow(model: keras.Model) -> bool:
     optimizer, weights = getattr(model, "optimizer", None), model.trainable_variables
     if not (isinstance(optimizer, keras.Optimizer) and model.built and weights):
         return False
-    known = internals.optimizer_variables(optimizer) if optimizer.built else []
+    known = optimizer_internals.optimizer_variables(optimizer) if optimizer.built else []
     if list(map(id, known)) == list(map(id, weights)):
         return False
     for each in family(optimizer):
-        internals.exclude_successors(each, weights)
+        optimizer_internals.exclude_successors(each, weights)
     _rebuild(model, optimizer, weights)
     return True
 
@@ -121,9 +121,9 @@ def copy_of(optimizer: keras.Optimizer, pairs: list[tuple[keras.Variable, keras.
         return type(optimizer)(inner, optimizer.initial_scale, optimizer.dynamic_growth_steps)
     if hasattr(optimizer, "optimizers"):
         copies = {id(each): copy_of(each, pairs) for each in optimizer.optimizers}
-        choice = _choosing_among(copies, internals.optimizer_map(optimizer))
+        choice = _choosing_among(copies, optimizer_internals.optimizer_map(optimizer))
         return type(optimizer)(choice, optimizer.loss_scale_factor, optimizer.name)
-    fresh = internals.copy_optimizer(optimizer, pairs)
+    fresh = optimizer_internals.copy_optimizer(optimizer, pairs)
     _rewind_rate(optimizer, fresh)
     return fresh
 
@@ -142,7 +142,7 @@ def renew_metrics(model: keras.Model, arguments: dict[str, Any]) -> None:
 
 
 def _rewind_rate(optimizer: keras.Optimizer, target: keras.Optimizer) -> None:
-    source = internals.learning_rate_source(target)
+    source = optimizer_internals.learning_rate_source(target)
     if isinstance(source, keras.Variable) and rates(optimizer) and has_stepped(optimizer):
         source.assign(rates(optimizer)["initial"])
 
@@ -158,8 +158,8 @@ def _rebuild(model: keras.Model, optimizer: keras.Optimizer, weights: list[keras
     with contextlib.ExitStack() as stack:
         stack.enter_context(backend.variable_scope(model))
         for each in family(optimizer):
-            internals.count_of(each).assign(0)
-            stack.enter_context(internals.unbuilt(each))
+            optimizer_internals.count_of(each).assign(0)
+            stack.enter_context(optimizer_internals.unbuilt(each))
         if any(len(family(each)) == 1 and needs_increments(each) for each in family(optimizer)):
             stack.enter_context(_increments_only(weights))
         optimizer.build(weights)

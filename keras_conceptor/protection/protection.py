@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_conceptor import backend
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import internals, training_internals
 from keras_conceptor.layers import TaskHeads
 from keras_conceptor.layers.base import TaskLayer
 from keras_conceptor.protection import hooks, optimizers, structure
@@ -172,16 +172,16 @@ class Protection:
         model = self.model
         hooks.install(self)
         widths = [*(heads.widths()[:2] for heads in self.heads), *self.state.growth]
-        arguments = internals.compile_arguments(model)
+        arguments = training_internals.compile_arguments(model)
         if arguments and self.caches.widths not in (None, widths):
-            internals.forget_metrics(model)
+            training_internals.forget_metrics(model)
             optimizers.renew_metrics(model, {**arguments, "optimizer": model.optimizer})
         self.caches.widths = widths
         variables = model.variables
         flags = [(id(each), each.trainable) for each in (*variables, *internals.all_layers(model))]
         outline = (flags, internals.refresh_normalizations(model), list(self.state.growth))
         if (with_optimizer and optimizers.follow(model)) or self.caches.outline != outline:
-            internals.forget_traces(model)
+            training_internals.forget_traces(model)
             if self.is_fitting:
                 model.make_train_function()
         self.caches.outline, self.caches.outlined = outline, variables

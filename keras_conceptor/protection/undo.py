@@ -13,7 +13,7 @@ import numpy as np
 from keras import ops
 
 from keras_conceptor import backend
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import internals, training_internals
 from keras_conceptor.backend.interception import intercept, uninterrupted
 from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.layers.base import TaskLayer
@@ -110,7 +110,7 @@ class Checkpoint:
         """It can be called again, also if it has failed."""
         protection, model = self.protection, self.protection.model
         with uninterrupted():
-            internals.abandon_loop(model)
+            training_internals.abandon_loop(model)
             for variable in _lost(model):
                 variable.assign(ops.zeros(variable.shape, variable.dtype))
             for variable, value in self.values.values():
@@ -171,14 +171,14 @@ def surviving_errors(latest: Callable[[], Checkpoint]) -> Iterator[None]:
         checkpoint = latest()
         model = checkpoint.protection.model
         with contextlib.suppress(RuntimeError):  # The arrays may be deleted.
-            internals.take_state_back(model)
+            training_internals.take_state_back(model)
         is_lost = bool(_lost(model))
         # A TensorFlow graph can stop anywhere, and so while a weight lacks its frozen part.
         in_graph = any(cls.__name__ == "OpError" for cls in type(error).__mro__)
         is_torn = any(each.is_split or (in_graph and each.splits) for each in _guards(model))
         if is_lost or (checkpoint.restarts and (is_torn or soundness.ruined_weight(model))):
             checkpoint.restore()
-        internals.abandon_loop(model)
+        training_internals.abandon_loop(model)
         if is_lost and isinstance(error.__context__, KeyboardInterrupt):
             raise error.__context__ from None  # Keras's own tidying up tripped over the arrays.
         raise
@@ -195,7 +195,7 @@ def _guards(model: keras.Model) -> list[guard.Guard]:
 def _lost(model: keras.Model) -> list[keras.Variable]:
     of_optimizers = (x for each in optimizers.of(model) for x in each.variables)
     variables = (*model.variables, *model.metrics_variables, *of_optimizers)
-    return [each for each in variables if internals.is_lost(each)]
+    return [each for each in variables if training_internals.is_lost(each)]
 
 
 def _copies(

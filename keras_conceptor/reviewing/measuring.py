@@ -9,7 +9,7 @@ import numpy as np
 from keras import ops
 
 from keras_conceptor import backend
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import internals, training_internals
 from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.observation import batches, forward, losses
 from keras_conceptor.observation.batches import Batch
@@ -75,7 +75,7 @@ class Meter:
 
     def start(self, rows: Batch) -> State:
         """The state before any rows. Those given are to build the metrics, if they are not yet."""
-        if not internals.has_built_metrics(self.model):
+        if not training_internals.has_built_metrics(self.model):
             with backend.variable_scope(self.model), keras.StatelessScope():
                 self._update(
                     *batches.each(batches.as_tensor, _arguments(rows[:_FEWEST], rows[:_FEWEST], 1))
@@ -115,7 +115,10 @@ class Meter:
         for output, mask in zip(keras.tree.flatten(outputs), masks, strict=True):
             if mask is not None:
                 internals.set_mask(output, mask)
-        first, compiled = keras.tree.flatten(outputs)[0], internals.compiled_loss(self.model)
+        first, compiled = (
+            keras.tree.flatten(outputs)[0],
+            training_internals.compiled_loss(self.model),
+        )
         with forward.managed(self.protection):
             if self.is_own or compiled is None:
                 loss = self.model.compute_loss(x, y, outputs, weights)

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras.callbacks import Callback
 
-from keras_conceptor.backend import internals, processes
+from keras_conceptor.backend import processes, training_internals
 from keras_conceptor.backend.interception import intercept
 from keras_conceptor.observation import batches
 from keras_conceptor.protection import optimizers
@@ -77,7 +77,7 @@ class _Watchdog(Callback):
         self.run = run
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        internals.take_state_back(self.run.model)
+        training_internals.take_state_back(self.run.model)
         self.run.epoch_start = self.run.epoch_start.renewed()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -135,6 +135,6 @@ class _RefitBeforeSaving(Callback):
         self.run, self.others = run, others
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        saves = any(internals.saves_after(callback, batch) for callback in self.others)
+        saves = any(training_internals.saves_after(callback, batch) for callback in self.others)
         if processes.summed(np.array(saves)):
             self.run.refit()

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import internals, training_internals
 from keras_conceptor.layers import ridge
 from keras_conceptor.layers.heads import TaskHeads
 from keras_conceptor.observation import batches, losses
@@ -54,7 +54,9 @@ def label_limits(protection: Protection) -> tuple[Any, list[Limit | None]]:
         outputs = model.compute_output_spec(protection.state.input_specs())
     else:
         outputs = protection.state.output_specs()
-    compiled = losses.per_output(model, internals.compile_arguments(model).get("loss"), outputs)
+    compiled = losses.per_output(
+        model, training_internals.compile_arguments(model).get("loss"), outputs
+    )
     pairs = zip(keras.tree.flatten(outputs), compiled, strict=True)
     return outputs, [_limit(protection, output, loss) for output, loss in pairs]
 

@@ -13,7 +13,7 @@ import numpy as np
 from keras import ops
 
 from keras_conceptor import backend
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import optimizer_internals, training_internals
 from keras_conceptor.backend.interception import all_of, intercept
 from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.layers import TaskHeads
@@ -31,9 +31,11 @@ class Increments:
         self._stand_ins: list[tuple[object, str, Callable[..., Any]]] = []
         for optimizer in optimizers.leaves(self.model):
             update = _update(protection, optimizer)
-            self._stand_ins.append((optimizer, internals.UPDATE_METHOD, update))
+            self._stand_ins.append((optimizer, optimizer_internals.UPDATE_METHOD, update))
             if remembers:
-                self._stand_ins.append((optimizer, internals.DECAY_METHOD, _decay(optimizer)))
+                self._stand_ins.append(
+                    (optimizer, optimizer_internals.DECAY_METHOD, _decay(optimizer))
+                )
         for weight in freezing.held_weights(self.model) if remembers else ():
             self._stand_ins.append((weight, "assign", lambda value: value))
 
@@ -96,7 +98,7 @@ def _as_increments(weights: list[keras.Variable]) -> Iterator[None]:
 
 
 def _decay(optimizer: keras.Optimizer) -> Callable[..., Any]:
-    decay = getattr(optimizer, internals.DECAY_METHOD)
+    decay = getattr(optimizer, optimizer_internals.DECAY_METHOD)
     decays = optimizer.weight_decay or getattr(optimizer, "adam_weight_decay", None)
 
     def hook(weights: list[keras.Variable]) -> None:
@@ -108,7 +110,10 @@ def _decay(optimizer: keras.Optimizer) -> Callable[..., Any]:
 
 def _update(protection: Protection, optimizer: keras.Optimizer) -> Callable[..., Any]:
     """Scales a head's update, and keeps CAB's off old inputs."""
-    update, remembers = getattr(optimizer, internals.UPDATE_METHOD), protection.progress.finished
+    update, remembers = (
+        getattr(optimizer, optimizer_internals.UPDATE_METHOD),
+        protection.progress.finished,
+    )
     shifts = remembers and optimizers.needs_increments(optimizer)
     sites = structure.matrices_of(protection.model) if remembers else []
     projected = [site for site in sites if isinstance(site.method, ConceptorAidedBackprop)]
@@ -149,11 +154,11 @@ def _rate_factor(heads: TaskHeads, optimizer: keras.Optimizer) -> float | Tensor
 
 def _finalize(optimizer: keras.Optimizer) -> Callable[..., Any]:
     """Keras puts the moving averages in the weights' place even if no step has fed them."""
-    finalize, count = optimizer.finalize_variable_values, internals.count_of(optimizer)
+    finalize, count = optimizer.finalize_variable_values, optimizer_internals.count_of(optimizer)
     start = int(np.array(count)) if optimizer.use_ema else None
 
     def hook(weights: list[keras.Variable]) -> None:
-        if not internals.is_lost(count) and int(np.array(count)) not in (start, 0):
+        if not training_internals.is_lost(count) and int(np.array(count)) not in (start, 0):
             finalize(weights)
 
     return hook

@@ -13,7 +13,7 @@ import keras
 from keras import ops
 
 from keras_conceptor import backend
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import internals, training_internals
 from keras_conceptor.backend.interception import intercept
 from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.consolidation import ending
@@ -332,7 +332,7 @@ class Continual(Persistent):
         Protection.start(self)
         protection = Protection.of(self)
         if protection.is_fitting:
-            internals.take_state_back(self)
+            training_internals.take_state_back(self)
         with forward.managed(protection), intercept(self, "_is_inferring", True):
             if protection.is_fitting:
                 yield
@@ -358,7 +358,7 @@ def _protecting(step: Callable[..., Any]) -> Callable[..., Any]:
 
 class _Conceptor(Continual):
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        internals.forget_metrics(self)
+        training_internals.forget_metrics(self)
         super().compile(*args, **kwargs)
         optimizers.prepare(self)
 

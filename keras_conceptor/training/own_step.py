@@ -13,7 +13,7 @@ import keras
 from keras import ops
 
 from keras_conceptor import backend
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import optimizer_internals, training_internals
 from keras_conceptor.backend.interception import all_of, intercept
 from keras_conceptor.backend.internals import Tensor
 from keras_conceptor.observation import forward
@@ -35,7 +35,11 @@ def protected(run: Run, step: Callable[..., Any], arguments: tuple[Any, ...]) ->
     waiting = len(gradients)
     joiner = _Joiner(gradients, scaled, batch.extras.new_weight if batch else 1.0)
     stand_ins = [hook for each in optimizers.of(model) for hook in joiner.hooks(each)]
-    if batch and run.objective.shifts and (loss := internals.compiled_loss(model)) is not None:
+    if (
+        batch
+        and run.objective.shifts
+        and (loss := training_internals.compiled_loss(model)) is not None
+    ):
         stand_ins.append(_in_this_thread(loss, "call", _shifting(loss, run.objective, batch)))
     run.threads_in_own_step.add(thread)
     try:
@@ -80,7 +84,7 @@ class _Joiner:
         self, optimizer: keras.Optimizer, gradients: Any, weights: list[keras.Variable] | None
     ) -> list[Tensor]:
         totals = list(gradients)
-        weights = internals.optimizer_variables(optimizer) if weights is None else weights
+        weights = optimizer_internals.optimizer_variables(optimizer) if weights is None else weights
         for index, weight in enumerate(weights):
             if (extra := self.gradients.pop(id(weight), None)) is not None:
                 own = totals[index]

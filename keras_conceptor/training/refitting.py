@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_conceptor.algebra.features import Transport
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import training_internals
 from keras_conceptor.observation import heads, losses
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.labels import Labels
@@ -55,7 +55,7 @@ class Refit:
         """Gives training back the layers that it left, unless someone has set others since."""
         if not self._is_applied:
             return
-        internals.take_state_back(self.session.model)
+        training_internals.take_state_back(self.session.model)
         for layer, trained, solved in self._solved:
             if np.array_equal(heads.matrix_of(layer), solved):
                 heads.assign(layer, trained)
@@ -83,7 +83,7 @@ class Refit:
 
     def _solve(self) -> None:
         session = self.session
-        internals.take_state_back(session.model)
+        training_internals.take_state_back(session.model)
         sample = session.sample.pooled()
         if not sample.held or soundness.ruined_weight(session.model):
             return
@@ -237,7 +237,7 @@ class _Problem:
             (classes.by_class(), OldAnswers(scores, classes.weights(labels))) if classes else None
         )
         compiled = losses.per_output(
-            model, internals.compile_arguments(model)["loss"], session.scale.outputs
+            model, training_internals.compile_arguments(model)["loss"], session.scale.outputs
         )
         own = losses.resolved(
             live(session.protection, compiled)[self.index], labels.is_sparse, self.loss

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 from keras_conceptor import backend
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import training_internals
 from keras_conceptor.backend.interception import intercept
 from keras_conceptor.observation import forward, losses
 from keras_conceptor.protection import freezing, lineage, optimizers, soundness, structure, tasks
@@ -88,7 +88,7 @@ class Run:
                 try:
                     yield
                 finally:
-                    internals.forget_restored_epoch(model)
+                    training_internals.forget_restored_epoch(model)
 
     def open_session(self) -> Session:
         self.session = Session.of(self.protection, self.terms)

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 from keras_conceptor import _files
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import internals, training_internals
 from keras_conceptor.backend.interception import intercept
 from keras_conceptor.layers import base
 from keras_conceptor.protection import soundness, structure, undo
@@ -85,7 +85,7 @@ class Persistent(_Model):
             raise errors[0]
 
     def get_weights(self) -> list[np.ndarray]:
-        internals.take_state_back(self)  # For a callback that holds the model itself.
+        training_internals.take_state_back(self)  # For a callback that holds the model itself.
         return super().get_weights()
 
     def set_weights(self, weights: list[np.ndarray]) -> None:
@@ -131,7 +131,7 @@ class Persistent(_Model):
 
     @contextlib.contextmanager
     def _restoring(self) -> Iterator[Protection]:
-        internals.take_state_back(self)
+        training_internals.take_state_back(self)
         protection = Protection.of(self)
         with undo.all_or_nothing(protection):
             yield protection
@@ -139,7 +139,7 @@ class Persistent(_Model):
 
     @contextlib.contextmanager
     def _writing(self, filepath: Any, overwrite: bool) -> Iterator[Any]:
-        internals.take_state_back(self)
+        training_internals.take_state_back(self)
         structure.require_supported(self)
         soundness.require_sound(self)
         Protection.start(self).follow()

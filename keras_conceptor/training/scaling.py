@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import training_internals
 from keras_conceptor.observation import batches, forward, losses
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.protection.protection import Protection
@@ -47,7 +47,9 @@ class LossScale:
         self.answers = forward.answers(self.protection, x, self.weights)
         self.outputs, self.batch_size = self.answers.outputs, size
         self._read()
-        compiled = keras.tree.flatten(internals.compile_arguments(self.model).get("loss"))[0]
+        compiled = keras.tree.flatten(training_internals.compile_arguments(self.model).get("loss"))[
+            0
+        ]
         self.is_by_weight = getattr(compiled, "reduction", None) == "mean_with_sample_weight"
         self.is_masked = self.answers.mask is not None or self.losses[0].ignored is not None
         mask = self.answers.mask

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from keras_conceptor.backend import internals, processes
+from keras_conceptor.backend import processes, training_internals
 from keras_conceptor.observation import batches, losses
 from keras_conceptor.observation.batches import Batch
 from keras_conceptor.observation.labels import Labels
@@ -137,7 +137,7 @@ class Session:
 
     def refit_layers(self, exact: bool = True) -> None:
         if self.protection.session is self:  # It is not if other weights have been loaded.
-            internals.take_state_back(self.model)
+            training_internals.take_state_back(self.model)
             self._count_waiting()
             self.refit.run(exact)
 
@@ -317,4 +317,9 @@ def _key(protection: Protection) -> tuple[Any, ...]:
     model = protection.model
     flags = [(id(each), each.trainable) for each in structure.variables_of(model)]
     gammas = [site.method.gamma for site in structure.sites_of(model)]
-    return protection.progress.moment, id(internals.compile_arguments(model)), flags, gammas
+    return (
+        protection.progress.moment,
+        id(training_internals.compile_arguments(model)),
+        flags,
+        gammas,
+    )

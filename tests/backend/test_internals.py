@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from keras import layers
 
-from keras_conceptor.backend import internals
+from keras_conceptor.backend import internals, optimizer_internals, training_internals
 
 pytestmark = pytest.mark.short
 
@@ -62,14 +62,14 @@ def test_optimizers_and_compile():
     model.compile(keras.optimizers.Adam(0.5), "mse")
     optimizer, kernel = model.optimizer, model.layers[0].kernel
     optimizer.build(model.trainable_variables)
-    assert internals.compile_arguments(model)["loss"] == "mse"
-    assert internals.optimizer_variables(optimizer)[0] is kernel
-    assert float(internals.learning_rate_source(optimizer).numpy()) == 0.5
-    assert internals.count_of(optimizer) is optimizer.variables[0]
-    assert hasattr(optimizer, internals.DECAY_METHOD) and hasattr(
-        optimizer, internals.UPDATE_METHOD
+    assert training_internals.compile_arguments(model)["loss"] == "mse"
+    assert optimizer_internals.optimizer_variables(optimizer)[0] is kernel
+    assert float(optimizer_internals.learning_rate_source(optimizer).numpy()) == 0.5
+    assert optimizer_internals.count_of(optimizer) is optimizer.variables[0]
+    assert hasattr(optimizer, optimizer_internals.DECAY_METHOD) and hasattr(
+        optimizer, optimizer_internals.UPDATE_METHOD
     )
-    with internals.unbuilt(optimizer):
+    with optimizer_internals.unbuilt(optimizer):
         optimizer.build([kernel])
     assert [each.shape for each in optimizer.variables] == [(), (), (2, 1), (2, 1)]
     assert hasattr(model, "_initial_epoch") and hasattr(model, "_compile_metrics")
