@@ -29,7 +29,8 @@ flags.DEFINE_integer("rows", None, "Train on only this many examples, to choose 
 
 def main() -> None:
     data = corpora.images(FLAGS.data, "mnist", FLAGS.validate).flat()
-    script, runs = Path(__file__).with_name("permuted_process.py"), []
+    # Run as a script, it would import this file in place of the library of the same name.
+    process, runs = ("-m", "benchmarks.speed.permuted_process"), []
     with tempfile.TemporaryDirectory() as folder:
         arrays, rows = Path(folder, "data.npz"), slice(FLAGS.rows)
         np.savez(arrays, data.x_train[rows], data.y_train[rows], data.x_test, data.y_test)
@@ -37,9 +38,7 @@ def main() -> None:
             for side in FLAGS.sides:
                 python = sys.executable if side == "two_sided" else FLAGS.avalanche
                 start = time.perf_counter()
-                output = subprocess.check_output(
-                    [python, str(script), side, str(seed), str(arrays)]
-                )
+                output = subprocess.check_output([python, *process, side, str(seed), str(arrays)])
                 seconds, accuracy = time.perf_counter() - start, json.loads(output.splitlines()[-1])
                 runs.append((side, seed, round(accuracy, 2), round(seconds, 1)))
                 print(*runs[-1], flush=True)
